@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Interval
 
+from fedcvr_ray.measures import Metric
+
 MAX_CLIENTS = 1_000_000
 
 Count = Annotated[int, Interval(ge=1, le=1_000_000)]
@@ -16,15 +18,6 @@ NonNegative = Annotated[float, Interval(ge=0)]
 Share = Annotated[float, Interval(gt=0, le=1)]
 BelowOne = Annotated[float, Interval(ge=0, lt=1)]
 Inside = Annotated[float, Interval(gt=0, lt=1)]
-Metric = Literal[
-    "auc", "site_auc", "worst_site_auc", "auprc", "f1",
-    "precision", "recall", "accuracy", "site_accuracy", "brier",
-]  # fmt: skip
-METRICS: tuple[str, ...] = Metric.__args__  # type: ignore[attr-defined]
-MEASURES = (*METRICS, "rounds_to_95", "late_stability")
-"""What runs can be compared on: the metrics, and two figures of how they were reached."""
-LOWER_IS_BETTER = ("brier", "rounds_to_95", "late_stability")
-
 BASELINES = ("site-only", "pooled", "pooled-logistic", "pooled-boosting", "site-prevalence")
 BUILT_IN_SITES = ("cardio5", "flamby", "synthetic")
 NOISE_SETTINGS = ("sigma", "epsilon", "epsilon_patient")
@@ -53,6 +46,12 @@ class Settings:
     schema: str = setting("cardio", "Data", "cardio, or a TOML file that describes the columns")
     heterogeneity: Annotated[float, Interval(ge=0, le=3)] | None = setting(
         None, "Data", "how much the synthetic sites differ; 0 makes them alike", shown="1"
+    )
+    benchmark_data: bool | None = setting(
+        None,
+        "Data",
+        "the rows are public: noise follows the seed, small counts show, and epsilon is nominal",
+        shown="true for bundled data",
     )
     preprocessing: Literal["fixed", "site"] = setting(
         "fixed", "Data", "scale by the schema's constants, or by each site's own training rows"
@@ -163,6 +162,7 @@ class Settings:
         "the risk from which a row counts as positive; tuned maximises F1 on validation rows",
     )
     search_metric: Metric = setting("auc", "Evaluation", "what a search optimises")
+    report_metric: Metric = setting("auc", "Evaluation", "what leads the report")
     validation_share: Inside = setting(
         0.2, "Evaluation", "the share of training rows that a search validates on"
     )

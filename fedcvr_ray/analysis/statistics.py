@@ -5,8 +5,8 @@ import pandas as pd
 from fedcvr_ray.analysis.evidence.cells import Cell
 from fedcvr_ray.analysis.evidence.inference import Row
 from fedcvr_ray.analysis.evidence.study import Study
+from fedcvr_ray.measures import MEASURES
 from fedcvr_ray.results.tables import Tables
-from fedcvr_ray.settings import MEASURES
 
 
 def summary(tables: Tables) -> pd.DataFrame:

@@ -47,7 +47,7 @@ def add_setting_flags(parser: argparse.ArgumentParser) -> None:
             flag(name),
             action=_Collect,
             dest=name,
-            nargs="*" if declared.type is bool else "+",
+            nargs="*" if declared.type in (bool, bool | None) else "+",
             default=argparse.SUPPRESS,
             metavar="V",
             help=f"{declared.metadata['help']}{choices} (default: {shown_default(declared)})",

@@ -26,7 +26,7 @@ def planned_runs(args: argparse.Namespace) -> list[tuple[Row, "Run"]]:
     """Each run that `tune` would make with these flags, and the settings that tell it apart."""
     from fedcvr_ray.results.folder import read_secret
     from fedcvr_ray.study.cells import REPLICATE_SETTINGS, expand
-    from fedcvr_ray.study.planning import Planner
+    from fedcvr_ray.study.planner import Planner
     from fedcvr_ray.study.reading import study_from
 
     if not (flags := given_settings(args)):

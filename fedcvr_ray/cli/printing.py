@@ -26,14 +26,14 @@ SECONDS_TO_KEEP_A_RUN = 0.03
 
 
 def print_plan(sweep: Sweep) -> None:
-    agenda, manifest = sweep.agenda, sweep.agenda.manifest()
+    plan, manifest = sweep.plan, sweep.plan.manifest()
     slots = defaultdict(list)
-    for slot in agenda.slots:
+    for slot in plan.slots:
         slots[slot.cell.cell_id].append(slot)
     rows = []
     for cell in manifest.cells[:MOST_ROWS]:
         own = slots[cell["cell"]]
-        guarantees = pd.DataFrame([vars(agenda.planned(slot.final).guarantee) for slot in own])
+        guarantees = pd.DataFrame([vars(plan.planned(slot.final).guarantee) for slot in own])
         stored = sum(slot.decided and sweep.store.has(slot.final.run_id) for slot in own)
         counts = {"runs": str(len(own)), "stored": str(stored)}
         rows.append(_labels(cell, own[0].final.settings.strategy) | _privacy(guarantees) | counts)

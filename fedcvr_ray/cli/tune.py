@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="print the runs, their epsilon and the time; stop")
     add("--address", help="a running Ray cluster: HOST:PORT or auto (default: a private Ray)")
     add("--cpus", type=int, metavar="N", help="cores to use (default: all that are allotted)")
+    add("--oversubscribe", action="store_true", help="let --cpus exceed this machine's cores")
     add(
         "--actors",
         type=lambda text: int(text) if text.isdecimal() else text,

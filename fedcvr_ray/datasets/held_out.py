@@ -25,6 +25,8 @@ class HeldOut:
     sites: tuple[str, ...]
     bounds: Integers
     subgroups: Subgroups
+    patients: Integers | None = None
+    """A number for each row's patient. None if each row is a person."""
 
 
 def scales_itself(site: Site, settings: Settings) -> bool:
@@ -53,12 +55,14 @@ def held_out(dataset: Dataset, settings: Settings, validating: bool) -> HeldOut:
     if settings.holdout is not None:
         sites = tuple(site for site in sites if (site.name == settings.holdout) != validating)
     parts = [(site, splits.split_site(site, settings, validating).held_out) for site in sites]
+    patients = [site.patients[rows] for site, rows in parts if site.patients is not None]
     return HeldOut(
         np.concatenate([_inputs(site, rows, schema, settings, validating) for site, rows in parts]),
         np.concatenate([site.labels[rows] for site, rows in parts]),
         tuple(site.name for site in sites),
         np.cumsum([0, *(len(rows) for _, rows in parts)]),
         _subgroups(np.concatenate([site.values[rows] for site, rows in parts]), schema),
+        np.concatenate(patients) if patients else None,
     )
 
 

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from fedcvr_ray.arrays import Floats
+from fedcvr_ray.arrays import Floats, Integers
 from fedcvr_ray.datasets.scaling import fixed_scaler
 from fedcvr_ray.datasets.schema import Schema
 
@@ -23,6 +23,11 @@ class Site:
     ignored: tuple[str, ...] = ()
     like_flamby: bool = False
     """Split and standardised as in FLamby's benchmark, whatever the settings say."""
+    patients: Integers | None = field(default=None, repr=False)
+    """Each row's patient, as the rank of their identifier among all of the data set's.
+
+    None if the schema names no `patient`, so that each row is a person.
+    """
 
 
 def make_site(
@@ -44,6 +49,8 @@ class Dataset:
     """Whether every row is bundled or synthetic."""
     credits: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    repeating_identifier: str | None = None
+    """A column that looks like a patient's identifier and repeats, unexplained by the schema."""
 
     @property
     def feature_names(self) -> list[str]:

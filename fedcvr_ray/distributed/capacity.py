@@ -47,7 +47,7 @@ class Shape:
     batches: list[list[Run]]
 
 
-def this_machine(cpus: int | None = None) -> Capacity:
+def this_machine(cpus: int | None = None, oversubscribe: bool = False) -> Capacity:
     """The cores and memory allotted to this process, by a scheduler or a container too."""
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
@@ -57,7 +57,9 @@ def this_machine(cpus: int | None = None) -> Capacity:
         cores = min(cores, max(1, int(quota) // int(period)))
     with suppress(OSError, ValueError):
         memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return Capacity([cpus or cores], memory, cpus or cores)
+    if cpus:
+        cores = cpus if oversubscribe else min(cpus, cores)
+    return Capacity([cores], memory, cores)
 
 
 def check_memory(run: Run, features: int, memory: int) -> None:

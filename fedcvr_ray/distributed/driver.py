@@ -36,7 +36,7 @@ class Brief:
 
 
 @dataclass
-class Parcel:
+class StepResult:
     """A step's results. The receiver empties it, so that Tune does not keep them too."""
 
     records: list[RunRecord] = field(default_factory=list)
@@ -70,7 +70,7 @@ class Driver(tune.Trainable):
             )
             self.saved_at = time.monotonic()
         records = self.batch.advance(min(REPORT_SECONDS, brief.checkpoint_seconds))
-        parcel = Parcel(records, self.batch.shares_done())
+        parcel = StepResult(records, self.batch.shares_done())
         if self.batch.active and time.monotonic() - self.saved_at > brief.checkpoint_seconds:
             parcel.checkpoints, self.saved_at = self.batch.checkpoints(), time.monotonic()
         return {"parcel": parcel, "done": self.batch.finished}

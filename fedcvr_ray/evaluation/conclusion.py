@@ -12,7 +12,8 @@ from fedcvr_ray.datasets.held_out import HeldOut
 from fedcvr_ray.evaluation.curves import FEWEST_ROWS, best_threshold, calibration, curve_table
 from fedcvr_ray.evaluation.importance import MOST_FEATURES, auc_drops
 from fedcvr_ray.evaluation.metrics import group_metrics, run_metrics, tally
-from fedcvr_ray.settings import METRICS, Settings
+from fedcvr_ray.measures import METRICS
+from fedcvr_ray.settings import Settings
 from fedcvr_ray.streams import stream
 
 Scorer = Callable[[str, Floats], Floats]

@@ -9,7 +9,8 @@ from fedcvr_ray.datasets.held_out import held_out, site_training_rows
 from fedcvr_ray.datasets.sites import Dataset
 from fedcvr_ray.evaluation.conclusion import Evaluation, Scorer, conclude
 from fedcvr_ray.evaluation.metrics import group_metrics, run_metrics, tally
-from fedcvr_ray.settings import METRICS, Settings
+from fedcvr_ray.measures import METRICS
+from fedcvr_ray.settings import Settings
 from fedcvr_ray.training.model import LocalPlan, Model
 
 LOGITS_AT_ONCE = 2**15

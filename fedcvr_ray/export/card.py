@@ -5,10 +5,11 @@ from typing import Any
 
 from fedcvr_ray.arrays import Table
 from fedcvr_ray.datasets.sites import Dataset
+from fedcvr_ray.measures import METRICS
 from fedcvr_ray.privacy.statement import methods_paragraph
 from fedcvr_ray.results.markdown import markdown_table, markdown_text
 from fedcvr_ray.results.record import DIAGNOSTICS, RunRecord
-from fedcvr_ray.settings import DECLARED, METRICS, NOISE_SETTINGS, is_built_in_model
+from fedcvr_ray.settings import DECLARED, NOISE_SETTINGS, is_built_in_model
 from fedcvr_ray.version import __version__
 
 PLAIN_TORCH = """\

@@ -11,8 +11,9 @@ from fedcvr_ray.federation.checkpoint import Checkpoint
 from fedcvr_ray.federation.messages import Failure
 from fedcvr_ray.federation.run import Run
 from fedcvr_ray.federation.server import Diverged
+from fedcvr_ray.measures import METRICS
 from fedcvr_ray.results.record import RunRecord
-from fedcvr_ray.settings import METRICS, NOISE_SETTINGS, unused_settings
+from fedcvr_ray.settings import NOISE_SETTINGS, unused_settings
 
 if TYPE_CHECKING:
     from fedcvr_ray.baselines.run import BaselineResult

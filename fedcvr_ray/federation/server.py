@@ -36,7 +36,7 @@ class Server:
     def __init__(self, run: Run) -> None:
         assert run.strategy is not None
         self.run = run
-        self.blamed = run.strategy.blamed
+        self.user_errors = run.strategy.user_errors
         self.strategy = run.strategy.build(run.settings)
         self._as_built = fingerprint(self.strategy)
 
@@ -47,7 +47,7 @@ class Server:
     def first_state(self) -> ServerState:
         run = self.run
         weights, zeros = run.model.initial_weights(run.settings.seed), np.zeros(run.model.size)
-        with self.blamed():
+        with self.user_errors():
             optimiser = self.strategy.init(weights[: run.model.trainable].astype(np.float64))
         control = zeros if run.control_variates else None
         snr = SnrAverages(zeros, zeros) if run.settings.measure_snr else None
@@ -94,7 +94,7 @@ class Server:
 
     def _descend(self, state: ServerState, update: Doubles) -> tuple[Floats, Any]:
         trainable = self.run.model.trainable
-        with self.blamed():
+        with self.user_errors():
             step, optimiser = self.strategy.step(update[:trainable], state.optimiser)
         if trainable < len(update):
             # Buffers, such as BatchNorm's statistics, are averaged and not optimised.

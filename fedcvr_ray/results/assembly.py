@@ -6,10 +6,11 @@ from typing import Any, get_args
 import numpy as np
 import pandas as pd
 
+from fedcvr_ray.measures import METRICS
 from fedcvr_ray.results.manifest import Manifest
 from fedcvr_ray.results.record import RunRecord
 from fedcvr_ray.results.tables import Tables
-from fedcvr_ray.settings import DECLARED, METRICS
+from fedcvr_ray.settings import DECLARED
 
 PER_RUN_TABLES = ("rounds", "sites", "curves", "subgroups", "importance", "partition")
 

@@ -27,8 +27,8 @@ class StrategyChoice:
     def _factory(self) -> Any:
         return BUILT_IN[self.source] if isinstance(self.source, str) else self.source.load()
 
-    def blamed(self) -> AbstractContextManager[None]:
-        return nullcontext() if isinstance(self.source, str) else self.source.blamed()
+    def user_errors(self) -> AbstractContextManager[None]:
+        return nullcontext() if isinstance(self.source, str) else self.source.user_errors()
 
     @cached_property
     def control_variates(self) -> bool:
@@ -53,7 +53,7 @@ class StrategyChoice:
 
     def build(self, settings: Settings) -> Strategy:
         values = settings.flat()
-        with self.blamed():
+        with self.user_errors():
             strategy: Strategy = self._factory()(**{name: values[name] for name in self.defaults})
         return strategy
 
@@ -62,7 +62,7 @@ class StrategyChoice:
         if isinstance(self.source, str):
             return
         strategy, update = self.build(settings), np.full(size, 1e-3)
-        with self.blamed():
+        with self.user_errors():
             answer = strategy.step(update, strategy.init(update.copy()))
         if not (isinstance(answer, tuple) and len(answer) == 2 and np.shape(answer[0]) == (size,)):
             raise InputError(

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fedcvr_ray.errors import InputError, suggestion
-from fedcvr_ray.settings import DECLARED, MEASURES
+from fedcvr_ray.measures import MEASURES
+from fedcvr_ray.settings import DECLARED
 from fedcvr_ray.study.sources import SOURCE_SETTINGS, Sources
 from fedcvr_ray.study.study import ALTERNATIVES, GRID, Level, Study
 from fedcvr_ray.study.values import checked

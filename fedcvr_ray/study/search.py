@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from fedcvr_ray.measures import LOWER_IS_BETTER
 from fedcvr_ray.results.record import RunRecord
-from fedcvr_ray.settings import LOWER_IS_BETTER, Settings
+from fedcvr_ray.settings import Settings
 from fedcvr_ray.study.cells import Replicate
 
 

@@ -10,7 +10,7 @@ from fedcvr_ray.results.folder import STUDY_FILE, read_secret
 from fedcvr_ray.results.manifest import Manifest
 from fedcvr_ray.results.record import RunRecord
 from fedcvr_ray.results.store import Store
-from fedcvr_ray.study.agenda import Agenda
+from fedcvr_ray.study.plan import StudyPlan
 from fedcvr_ray.study.reading import study_from
 
 
@@ -32,8 +32,8 @@ def stored_run(folder: Path, prefix: str) -> StoredRun:
     ((run_id, entry),) = found.items()
     if not store.has(run_id):
         raise InputError(f"{folder}: run {run_id} has no result. Run `fedcvr tune --out {folder}`.")
-    agenda = Agenda(study_from(folder / STUDY_FILE, {}), store, read_secret(folder))
-    identity = next((slot.final for slot in agenda.slots if slot.final.run_id == run_id), None)
+    plan = StudyPlan(study_from(folder / STUDY_FILE, {}), store, read_secret(folder))
+    identity = next((slot.final for slot in plan.slots if slot.final.run_id == run_id), None)
     if identity is None:
         raise InputError(
             f"{folder}: the data, schema or code of run {run_id} has changed since it was made. "
@@ -41,4 +41,4 @@ def stored_run(folder: Path, prefix: str) -> StoredRun:
         )
     record = store.read(run_id)
     record.summary.update(entry.labels)
-    return StoredRun(agenda.planned(identity), agenda.planner.dataset(identity.settings), record)
+    return StoredRun(plan.planned(identity), plan.planner.dataset(identity.settings), record)

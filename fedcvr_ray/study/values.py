@@ -20,7 +20,7 @@ def checked(name: str, value: Any, place: str, annotation: Any = None) -> Any:
     if isinstance(given, str) and (word := given.strip().lower()) in ("none", *_words(annotation)):
         given = None if word == "none" else word
     try:
-        if isinstance(given, bool) and annotation is not bool:
+        if isinstance(given, bool) and annotation not in (bool, bool | None):
             raise ValueError
         result = _adapter(annotation).validate_python(given)
     except (ValidationError, ValueError):

@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from fedcvr_ray.measures import METRICS
 from fedcvr_ray.results.record import DIAGNOSTICS, RunRecord
-from fedcvr_ray.settings import METRICS, NOISE_SETTINGS
+from fedcvr_ray.settings import NOISE_SETTINGS
 
 WITHHELD = (*DIAGNOSTICS, "bytes_sent", "local_steps_total")
 """The diagnostics, and the two counts from which `participants` could be worked out."""

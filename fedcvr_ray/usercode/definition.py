@@ -94,7 +94,7 @@ class UserCode:
         if key not in sys.modules:
             module = sys.modules[key] = ModuleType(key)
             try:
-                with self.blamed():
+                with self.user_errors():
                     self._define_in(module)
             except UserCodeError:
                 del sys.modules[key]
@@ -116,7 +116,7 @@ class UserCode:
             setattr(module, self.name, cloudpickle.loads(self.content))
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def user_errors(self) -> Iterator[None]:
         """Turns an exception into one message that shows the user's own line."""
         try:
             yield

@@ -16,7 +16,7 @@ from fedcvr_ray.results.assembly import assemble
 from fedcvr_ray.results.folder import read_secret
 from fedcvr_ray.results.store import MemoryStore
 from fedcvr_ray.results.tables import Tables
-from fedcvr_ray.study.agenda import Agenda
+from fedcvr_ray.study.plan import StudyPlan
 from fedcvr_ray.study.reading import study_from
 from fedcvr_ray.study.study import Study
 
@@ -24,24 +24,24 @@ from fedcvr_ray.study.study import Study
 def run_study(study: Study) -> Tables:
     """Stores nothing, and on a user's own data draws a fresh secret. A failed run raises."""
     store = MemoryStore()
-    agenda = Agenda(study, store, read_secret(None))
+    plan = StudyPlan(study, store, read_secret(None))
     compile_once()
-    _execute(agenda.missing_candidates(), agenda)
-    agenda.decide()
-    _execute(agenda.missing_runs(), agenda)
-    return assemble(agenda.manifest(), store.records)
+    _execute(plan.missing_candidates(), plan)
+    plan.decide()
+    _execute(plan.missing_runs(), plan)
+    return assemble(plan.manifest(), store.records)
 
 
-def _execute(runs: Sequence[Run], agenda: Agenda) -> None:
+def _execute(runs: Sequence[Run], plan: StudyPlan) -> None:
     for run in runs:
-        dataset = agenda.planner.dataset(run.settings)
+        dataset = plan.planner.dataset(run.settings)
         check_memory(run, len(dataset.feature_names), this_machine().memory)
         batch = Batch(Team(InProcess(), [run], DataHandle.of(dataset)))
         while not batch.finished:
             for record in batch.advance(math.inf):
                 if record.summary["status"] == "failed":
                     raise FedCVRError(record.summary["error"])
-                agenda.store.write(record)
+                plan.store.write(record)
 
 
 _WARM_UP: Mapping[str, Any] = {"rounds": 1, "local_epochs": 1, "sigma": 1, "rows_per_client": 4}
@@ -51,6 +51,6 @@ def compile_once() -> None:
     """On first use, compiles the kernel here and now, so that no run's time includes it."""
     if not is_compiled():
         print("Compiling the training kernel. This happens once.", file=sys.stderr, flush=True)
-        agenda = Agenda(study_from(None, _WARM_UP), MemoryStore(), read_secret(None))
-        _execute(agenda.missing_runs(), agenda)
+        plan = StudyPlan(study_from(None, _WARM_UP), MemoryStore(), read_secret(None))
+        _execute(plan.missing_runs(), plan)
         mark_compiled()

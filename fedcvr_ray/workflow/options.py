@@ -13,6 +13,7 @@ MOST_LOCAL_CPUS = 512
 class Options:
     address: str | None = None
     cpus: int | None = None
+    oversubscribe: bool = False
     actors: Literal["auto", "client"] | int = "auto"
     wandb: str = field(default_factory=lambda: os.environ.get("WANDB_MODE") or "offline")
     project: str | None = None

@@ -15,7 +15,7 @@ from fedcvr_ray.federation.run import Run
 from fedcvr_ray.results import folder
 from fedcvr_ray.results.packing import write_atomically
 from fedcvr_ray.results.store import Store
-from fedcvr_ray.study.agenda import Agenda
+from fedcvr_ray.study.plan import StudyPlan
 from fedcvr_ray.study.study import Study
 from fedcvr_ray.tracking.tracker import Tracker, check_wandb
 from fedcvr_ray.workflow.in_process import compile_once
@@ -24,7 +24,7 @@ from fedcvr_ray.workflow.progress import Meter
 from fedcvr_ray.workflow.results import STATISTICS, Results
 
 if TYPE_CHECKING:
-    from fedcvr_ray.distributed.driver import Parcel
+    from fedcvr_ray.distributed.driver import StepResult
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ class Sweep:
         folder.check_usable(out)
         check_wandb(options.wandb, options.project, options.entity)
         self.store, self.secret = Store(out), folder.read_secret(out)
-        self.agenda = agenda = Agenda(study, self.store, self.secret)
-        self.machine = this_machine(options.cpus)
+        self.plan = plan = StudyPlan(study, self.store, self.secret)
+        self.machine = this_machine(options.cpus, options.oversubscribe)
         self.own_ray = not (options.address or caller_has_ray())
-        self.expected = agenda.missing_candidates() + agenda.stand_ins() + agenda.missing_runs()
-        datasets = agenda.planner.datasets
+        self.expected = plan.missing_candidates() + plan.stand_ins() + plan.missing_runs()
+        datasets = plan.planner.datasets
         if self.expected and self.own_ray:
             features = {each.digest: len(each.feature_names) for each in datasets}
             fit(self.expected, features, self.machine, options.actors)
@@ -57,7 +57,7 @@ class Sweep:
             print(f"Warning: {warning}", file=sys.stderr)
 
     def complete(self) -> Outcome:
-        options, agenda = self.options, self.agenda
+        options, plan = self.options, self.plan
         with ExitStack() as stack:
             self.scratch = stack.enter_context(leftovers.scratch_folder())
             # What our child processes leave in their temporary folder then goes with ours.
@@ -70,28 +70,28 @@ class Sweep:
             self._begin()
             destination = options.wandb, options.project, options.entity
             self.tracker = stack.enter_context(
-                Tracker(self.out, *destination, agenda.manifest().info, options.share_diagnostics)
+                Tracker(self.out, *destination, plan.manifest().info, options.share_diagnostics)
             )
             with ray:
                 self._track_stored()
                 if self.expected and self.own_ray:
                     compile_once()
                     execute = self._executor(ray)
-                if candidates := agenda.missing_candidates():
+                if candidates := plan.missing_candidates():
                     execute("Search", candidates)
-                if not all(slot.decided for slot in agenda.slots):
-                    agenda.decide()
-                    agenda.manifest().write(self.out)
+                if not all(slot.decided for slot in plan.slots):
+                    plan.decide()
+                    plan.manifest().write(self.out)
                     self._track_stored()
-                if runs := agenda.missing_runs():
+                if runs := plan.missing_runs():
                     execute("Runs", runs)
             results = self._publish()
-        used, stored = agenda.run_ids(), self.store.run_ids()
+        used, stored = plan.run_ids(), self.store.run_ids()
         made, reused = used & stored - stored_before, used & stored_before
         return Outcome(results, len(made), len(reused), len(stored - used), len(used - stored))
 
     def _begin(self) -> None:
-        manifest = self.agenda.manifest()
+        manifest = self.plan.manifest()
         if not (self.out / folder.MANIFEST).exists():
             manifest.write(self.out)  # First, since it is what marks the folder as ours.
         if not manifest.info.public_data:
@@ -101,7 +101,7 @@ class Sweep:
         folder.withdraw_tables(self.out)
 
     def _executor(self, stack: ExitStack) -> Callable[[str, Sequence[Run]], None]:
-        datasets, options = self.agenda.planner.datasets, self.options
+        datasets, options = self.plan.planner.datasets, self.options
         data_bytes = sum(
             getattr(value, "nbytes", 0)
             for dataset in datasets
@@ -109,22 +109,22 @@ class Sweep:
             for value in vars(site).values()
         )
         stack.enter_context(connected(options.address, self.scratch, self.machine, data_bytes))
-        from fedcvr_ray.distributed.sweep import Sweeper
+        from fedcvr_ray.distributed.tuning import Tuner
 
         local = self.machine if self.own_ray else None
-        sweeper = Sweeper(
+        tuner = Tuner(
             datasets, self.store, self._receive, self.scratch, options.actors, options.cpus, local
         )
         if not self.own_ray:
-            sweeper.shape(self.expected)
+            tuner.shape(self.expected)
 
         def execute(title: str, runs: Sequence[Run]) -> None:
-            with Meter(title, runs, sweeper.capacity().cores).shown() as self.meter:
-                sweeper.execute(runs)
+            with Meter(title, runs, tuner.capacity().cores).shown() as self.meter:
+                tuner.execute(runs)
 
         return execute
 
-    def _receive(self, parcel: "Parcel") -> None:
+    def _receive(self, parcel: "StepResult") -> None:
         for record in parcel.records:
             self.store.write(record)
             self._track(record.run_id)
@@ -133,7 +133,7 @@ class Sweep:
         self.meter.update([record.run_id for record in parcel.records], parcel.shares_done)
 
     def _track_stored(self) -> None:
-        self.untracked = self.agenda.manifest().groups()
+        self.untracked = self.plan.manifest().groups()
         for run_id in list(self.untracked):
             self._track(run_id)
 
@@ -142,7 +142,7 @@ class Sweep:
             self.tracker.submit(run_id, *self.untracked[run_id])
 
     def _publish(self) -> Results:
-        manifest = self.agenda.manifest()
+        manifest = self.plan.manifest()
         manifest.write(self.out)
         results = Results.of(folder.stored_tables(self.out, manifest))
         names = (*STATISTICS, *folder.TABLE_NAMES)

@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fedcvr_ray.measures import METRICS
 from fedcvr_ray.results.manifest import StudyInfo
 from fedcvr_ray.results.tables import Tables
-from fedcvr_ray.settings import BASELINES, METRICS, Settings
+from fedcvr_ray.settings import BASELINES, Settings
 
 SITES = {"framingham": 848, "cleveland": 61, "hungarian": 59, "switzerland": 25, "va": 40}
 REPLICATES = ("seed", "split_seed", "holdout")

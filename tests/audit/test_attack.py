@@ -7,7 +7,7 @@ import pytest
 from fedcvr_ray.audit.attack import audit, canary_run
 from fedcvr_ray.cli.main import main
 from fedcvr_ray.privacy.mechanisms import Central, Local, Record
-from fedcvr_ray.study.planning import Planner
+from fedcvr_ray.study.planner import Planner
 from fedcvr_ray.study.resolver import resolve
 from fedcvr_ray.study.sources import Sources
 from fedcvr_ray.training.kernel.trainer import KernelTrainer

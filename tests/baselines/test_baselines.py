@@ -9,7 +9,8 @@ from fedcvr_ray.baselines import networks
 from fedcvr_ray.baselines.run import run_baseline
 from fedcvr_ray.datasets.held_out import held_out, site_training_rows
 from fedcvr_ray.datasets.loading import load_dataset
-from fedcvr_ray.settings import BASELINES, METRICS, Settings
+from fedcvr_ray.measures import METRICS
+from fedcvr_ray.settings import BASELINES, Settings
 from fedcvr_ray.training.model import build_model
 
 DESCENT = Settings(

@@ -8,7 +8,8 @@ import pytest
 import fedcvr_ray
 from fedcvr_ray.cli.flags import flag
 from fedcvr_ray.cli.main import main
-from fedcvr_ray.settings import DECLARED, METRICS
+from fedcvr_ray.measures import METRICS
+from fedcvr_ray.settings import DECLARED
 
 STUDY = """
 rounds = 3

@@ -11,7 +11,7 @@ import pytest
 import fedcvr_ray
 from fedcvr_ray.results.folder import read_secret
 from fedcvr_ray.results.store import MemoryStore
-from fedcvr_ray.study.agenda import Agenda
+from fedcvr_ray.study.plan import StudyPlan
 from fedcvr_ray.study.reading import study_from
 
 PACKAGE = Path(fedcvr_ray.__file__).parent
@@ -130,8 +130,8 @@ def test_workers_need_no_files_and_one_may_die(cluster, desk, hashes, monkeypatc
     assert "raylet" not in said
     assert desk.leftovers() == []
 
-    agenda = Agenda(study_from(study, {}), MemoryStore(), secret)
-    keys = [secret, *(run.mechanism.key for run in agenda.missing_candidates())]
+    plan = StudyPlan(study_from(study, {}), MemoryStore(), secret)
+    keys = [secret, *(run.mechanism.key for run in plan.missing_candidates())]
     (survivor,) = (worker for worker in workers if worker.poll() is None)
     its_root = Path(f"/proc/{survivor.pid}/root")
     for folder in (cluster.desk.temporary, its_root / cluster.desk.temporary.relative_to("/")):

@@ -11,7 +11,8 @@ from fedcvr_ray.datasets.loading import load_dataset
 from fedcvr_ray.evaluation.conclusion import conclude, site_slices
 from fedcvr_ray.evaluation.evaluator import Evaluator
 from fedcvr_ray.evaluation.importance import MOST_CELLS, auc_drops
-from fedcvr_ray.settings import METRICS, Settings
+from fedcvr_ray.measures import METRICS
+from fedcvr_ray.settings import Settings
 from fedcvr_ray.training.model import build_model
 
 LOGISTIC = Settings(model="logistic", dropout=None, clip=None, split_seed=42)

@@ -11,7 +11,7 @@ from sklearn.calibration import calibration_curve
 from fedcvr_ray.evaluation.curves import GRID, best_threshold, calibration, curve_table
 from fedcvr_ray.evaluation.metrics import group_metrics, run_metrics, tally
 from fedcvr_ray.evaluation.risk import risks
-from fedcvr_ray.settings import METRICS
+from fedcvr_ray.measures import METRICS
 
 LOGITS = st.sampled_from([0.0, -0.0, 1.0, -1.0, 50.0, 51.0, -800.0]) | st.floats(-9, 9, width=32)
 ROWS = st.lists(st.tuples(LOGITS, st.booleans()), min_size=1, max_size=12)

@@ -6,7 +6,7 @@ from fedcvr_ray.federation.rounds import Batch
 from fedcvr_ray.federation.team import Team
 from fedcvr_ray.federation.workers import DataHandle, InProcess
 from fedcvr_ray.results.store import MemoryStore
-from fedcvr_ray.study.agenda import Agenda
+from fedcvr_ray.study.plan import StudyPlan
 from fedcvr_ray.study.reading import study_from
 
 
@@ -14,9 +14,9 @@ class Planned:
     """The runs of a study, ready to be made in this process on any placement."""
 
     def __init__(self, **settings):
-        agenda = Agenda(study_from(settings, {}), MemoryStore(), bytes(32))
-        self.runs = agenda.missing_candidates() + agenda.missing_runs()
-        (self.dataset,) = agenda.planner.datasets
+        plan = StudyPlan(study_from(settings, {}), MemoryStore(), bytes(32))
+        self.runs = plan.missing_candidates() + plan.missing_runs()
+        (self.dataset,) = plan.planner.datasets
 
     def batch(self, actors=1, runs=None, saved=None):
         team = Team(InProcess(), runs or self.runs, DataHandle.of(self.dataset), actors, 99)

@@ -4,7 +4,7 @@ import pytest
 
 import fedcvr_ray
 from fedcvr_ray.results.store import MemoryStore
-from fedcvr_ray.study.agenda import Agenda
+from fedcvr_ray.study.plan import StudyPlan
 from fedcvr_ray.study.reading import study_from
 
 
@@ -17,8 +17,8 @@ def own():
 
 
 def keys(secret, **settings):
-    agenda = Agenda(study_from(settings, {}), MemoryStore(), secret)
-    return [slot.final.key for slot in agenda.slots]
+    plan = StudyPlan(study_from(settings, {}), MemoryStore(), secret)
+    return [slot.final.key for slot in plan.slots]
 
 
 def test_public_data_pairs_the_noise_by_seed():

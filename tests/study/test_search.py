@@ -6,7 +6,7 @@ import fedcvr_ray
 from fedcvr_ray.datasets import splits
 from fedcvr_ray.datasets.loading import load_dataset
 from fedcvr_ray.settings import Settings
-from fedcvr_ray.study import planning
+from fedcvr_ray.study import planner
 
 TUNED = {"rounds": 8, "local_epochs": 1, "threshold": "tuned", "search": {"server_lr": "grid"}}
 CHOSEN = ["weights_sha256", "server_lr", "threshold"]
@@ -20,7 +20,7 @@ def run_with_flipped_labels(monkeypatch, *, validation):
         labels, rows = site.labels.copy(), split_site(site, Settings(), validation).held_out
         labels[rows] = 1 - labels[rows]
         flipped.append(replace(site, labels=labels))
-    monkeypatch.setattr(planning, "load_dataset", lambda *_: replace(dataset, sites=tuple(flipped)))
+    monkeypatch.setattr(planner, "load_dataset", lambda *_: replace(dataset, sites=tuple(flipped)))
     monkeypatch.setattr(
         splits, "split_site", lambda site, *rest: split_site(true_sites[site.name], *rest)
     )

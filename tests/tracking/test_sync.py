@@ -10,9 +10,9 @@ from fedcvr_ray.analysis.prose.answer import opening_answer, privacy_statement
 from fedcvr_ray.cli.main import main
 from fedcvr_ray.datasets.reading.schema_file import BUNDLED
 from fedcvr_ray.errors import FedCVRError
+from fedcvr_ray.measures import METRICS
 from fedcvr_ray.results.manifest import Manifest
 from fedcvr_ray.results.record import DIAGNOSTICS
-from fedcvr_ray.settings import METRICS
 from fedcvr_ray.tracking import sync
 
 STUDY = """

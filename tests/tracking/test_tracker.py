@@ -13,10 +13,11 @@ import psutil
 import pytest
 
 from fedcvr_ray.errors import InputError
+from fedcvr_ray.measures import METRICS
 from fedcvr_ray.results.record import DIAGNOSTICS, RunRecord
 from fedcvr_ray.results.store import Store
 from fedcvr_ray.results.tables import StudyInfo
-from fedcvr_ray.settings import METRICS, Settings
+from fedcvr_ray.settings import Settings
 from fedcvr_ray.tracking.tracker import Tracker, check_wandb
 
 

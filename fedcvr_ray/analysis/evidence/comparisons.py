@@ -9,8 +9,8 @@ from fedcvr_ray.analysis.evidence.cells import Cell, distinct, grouped, matching
 from fedcvr_ray.analysis.evidence.inference import PairedTest, Row, paired_test
 from fedcvr_ray.analysis.evidence.study import Study
 from fedcvr_ray.analysis.wording import levels
+from fedcvr_ray.measures import LOWER_IS_BETTER, MEASURES
 from fedcvr_ray.results.tables import Tables
-from fedcvr_ray.settings import LOWER_IS_BETTER, MEASURES
 
 COLUMNS = (
     "a", "b", "setting", "metric", "site", "unit", "pairs", "mean_a", "mean_b", "difference",

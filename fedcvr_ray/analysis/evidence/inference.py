@@ -8,7 +8,7 @@ from typing import Any
 
 from scipy.special import stdtr, stdtrit
 
-from fedcvr_ray.settings import METRICS
+from fedcvr_ray.measures import METRICS
 
 Row = dict[str, Any]
 ALPHA = 0.05

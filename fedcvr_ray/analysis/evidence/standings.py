@@ -8,7 +8,7 @@ from fedcvr_ray.analysis.evidence.comparisons import equal_epsilon, verdict
 from fedcvr_ray.analysis.evidence.inference import PairedTest, paired_test
 from fedcvr_ray.analysis.evidence.study import Study
 from fedcvr_ray.analysis.wording import levels
-from fedcvr_ray.settings import LOWER_IS_BETTER
+from fedcvr_ray.measures import LOWER_IS_BETTER
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedcvr_ray.settings import LOWER_IS_BETTER
+from fedcvr_ray.measures import LOWER_IS_BETTER
 
 LATE_SHARE = 0.2
 SNR_NAMES = {

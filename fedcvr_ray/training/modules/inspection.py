@@ -23,7 +23,7 @@ _USE_LAYER_NORM = "In place of BatchNorm, use LayerNorm or GroupNorm."
 def inspect_module(code: UserCode, features: int, mechanism: str | None) -> tuple[int, int]:
     """The number of trainable parameters, and the length of the flat vector."""
     network = Network(code, features, shares_state=mechanism is None)
-    with isolated(), code.blamed():
+    with isolated(), code.user_errors():
         # A layer that starts at zero would hide whatever lies below it.
         network.weights += 0.02 * torch.randn_like(network.weights)
         rows = torch.randn(_ROWS, features, dtype=torch.float32)
@@ -113,7 +113,7 @@ def _check_row_gradients(network: Network, batch: Batch) -> None:
             f"one patient's effect, as mechanism = record needs. {_USE_LAYER_NORM}"
         )
     try:
-        with network.code.blamed():
+        with network.code.user_errors():
             by_row = RowGradients(network)
             by_row.of(Batch(batch.features[:1].clone(), batch.labels[:1]))
             if not _agree(by_row.of(batch)[1].sum(0), network.gradient):

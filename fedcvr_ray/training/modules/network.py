@@ -30,7 +30,7 @@ class Network:
         self, code: UserCode, features: int, shares_state: bool, seed: int = 0, double: bool = False
     ) -> None:
         self.code, self.features = code, features
-        with isolated(seed), code.blamed():
+        with isolated(seed), code.user_errors():
             self.module = _build(code, features)
             if double:
                 self.module.double()
@@ -111,7 +111,7 @@ class Network:
         return torch.cat([self.weights, *shared]).numpy()
 
     def state_dict(self, weights: Floats) -> dict[str, NDArray[Any]]:
-        with isolated(), self.code.blamed():
+        with isolated(), self.code.user_errors():
             self.load(weights)
             return {name: each.numpy().copy() for name, each in self.module.state_dict().items()}
 
@@ -138,7 +138,7 @@ class Network:
         """See `Model.logits`."""
         check_shape("features", features, len(features), self.features)
         result = np.empty((len(weights), len(features)), np.float32)
-        with isolated(), torch.no_grad(), self.code.blamed():
+        with isolated(), torch.no_grad(), self.code.user_errors():
             for own, logits in zip(weights, result, strict=True):
                 self.load(own)
                 self.module.eval()

@@ -59,7 +59,7 @@ class TorchTrainer:
                     steps = self._plain_steps(gather, size, first)
                 else:
                     steps = self._private_steps(gather, size, first, private, k)
-                with network.code.blamed():
+                with network.code.user_errors():
                     network.load(weights)
                     start = network.flatten()
                     if size:

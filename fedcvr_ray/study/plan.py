@@ -12,7 +12,7 @@ from fedcvr_ray.results.manifest import Entry, Manifest, StudyInfo
 from fedcvr_ray.results.store import Store
 from fedcvr_ray.settings import BASELINES, unused_settings
 from fedcvr_ray.study.cells import Cell, Replicate, expand, located
-from fedcvr_ray.study.planning import Identity, Planner
+from fedcvr_ray.study.planner import Identity, Planner
 from fedcvr_ray.study.search import Choice, choose, needs_validation
 from fedcvr_ray.study.sources import SOURCE_SETTINGS
 from fedcvr_ray.study.study import Study
@@ -38,7 +38,7 @@ class Slot:
         return self.choice is not None or not self.trials
 
 
-class Agenda:
+class StudyPlan:
     """Creating one reads the data and checks every run, but starts nothing."""
 
     def __init__(self, study: Study, store: Store, secret: bytes) -> None:
@@ -112,7 +112,7 @@ class Agenda:
             axes=axes,
             compare=self.study.compare,
             credits=list(dict.fromkeys(line for each in datasets for line in each.credits)),
-            public_data=all(dataset.public for dataset in datasets),
+            public_data=all(slot.final.settings.benchmark_data for slot in self.slots),
             versions=_versions(),
             command="fedcvr tune study.toml",
         )
@@ -126,7 +126,8 @@ class Agenda:
 
     def _entry(self, slot: Slot) -> Entry | None:
         values = slot.final.settings.flat()
-        named = {*SOURCE_SETTINGS, "site_column", "search_metric", "validation_share"}
+        named = {*SOURCE_SETTINGS, "site_column", "validation_share"}
+        named |= {"search_metric", "report_metric"}
         labels = {name: values[name] for name in named - unused_settings(values)} | {
             "arm": slot.cell.arm,
             "cell": slot.cell.cell_id,

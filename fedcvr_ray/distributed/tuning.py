@@ -19,7 +19,7 @@ from fedcvr_ray.datasets.sites import Dataset
 from fedcvr_ray.distributed import environment
 from fedcvr_ray.distributed.capacity import Capacity, Shape, fit
 from fedcvr_ray.distributed.connection import cluster_capacity
-from fedcvr_ray.distributed.driver import Brief, Driver, Parcel
+from fedcvr_ray.distributed.driver import Brief, Driver, StepResult
 from fedcvr_ray.errors import FedCVRError
 from fedcvr_ray.federation.messages import Failure
 from fedcvr_ray.federation.placement import Actors
@@ -36,12 +36,12 @@ SECONDS_WITHOUT_CORES = 120
 
 
 @dataclass
-class Sweeper:
+class Tuner:
     """Needs a connected Ray. `receive` gets each parcel, in this process."""
 
     datasets: Sequence[Dataset]
     store: Store
-    receive: Callable[[Parcel], None]
+    receive: Callable[[StepResult], None]
     scratch: Path
     actors: Actors
     cpus: int | None
@@ -66,7 +66,7 @@ class Sweeper:
             self._tune(collector)
             for run_id, message in collector.errors.items():
                 if run_id in undone and crashes[run_id] >= CRASHES_BEFORE_FAILED:
-                    self.receive(Parcel([failed_record(undone.pop(run_id), Failure(message))]))
+                    self.receive(StepResult([failed_record(undone.pop(run_id), Failure(message))]))
 
     def shape(self, runs: Sequence[Run]) -> Shape:
         """Raises InputError if the nodes' memory cannot hold the runs."""
@@ -140,7 +140,7 @@ class _Replan(Exception):
 class _Collector(tune.Callback):
     def __init__(
         self,
-        receive: Callable[[Parcel], None],
+        receive: Callable[[StepResult], None],
         undone: dict[str, Run],
         crashes: Counter[str],
         shape: Shape,

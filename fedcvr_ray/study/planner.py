@@ -16,7 +16,7 @@ from fedcvr_ray.streams import derive_key
 from fedcvr_ray.study.sources import Sources
 from fedcvr_ray.training.model import Model, build_model
 
-RESULTS_VERSION = 1
+RESULTS_VERSION = 2
 """Raise this whenever a change to the code alters results, so that stored runs are made again."""
 
 
@@ -57,7 +57,8 @@ class Planner:
     def identify(self, settings: Settings, validating: bool = False) -> Identity:
         dataset = self.dataset(settings)
         layout = plan_layout(dataset, settings, validating)
-        settings = replace(settings, clients=layout.clients)
+        benchmark = dataset.public if settings.benchmark_data is None else settings.benchmark_data
+        settings = replace(settings, clients=layout.clients, benchmark_data=benchmark)
         determining = settings.flat() | {
             "sites": dataset.digest,
             "schema": None,
@@ -65,12 +66,13 @@ class Planner:
             "model": self._digest("model", settings.model),
             "strategy": self._digest("strategy", settings.strategy),
             "search_metric": None,
+            "report_metric": None,
             "validation_share": settings.validation_share if validating else None,
         }
         # Nulls are left out, so that a new optional setting leaves stored runs' ids as they are.
         present = {name: value for name, value in determining.items() if value is not None}
         description = json.dumps([RESULTS_VERSION, present], sort_keys=True)
-        if dataset.public or settings.sigma == 0:
+        if benchmark or settings.sigma == 0:
             key = derive_key("public privacy key", settings.seed)
         else:
             key = derive_key(self.secret, description)
