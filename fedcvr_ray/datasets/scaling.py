@@ -13,7 +13,10 @@ _BLOCK_ROWS = 8192  # keeps the float64 intermediates small
 
 
 def measurements(raw: Floats, schema: Schema, preprocessing: Preprocessing) -> Floats:
-    """One column for each feature, with NaN wherever this preprocessing sees a gap."""
+    """One column for each feature, with NaN wherever this preprocessing sees a gap.
+
+    A value beyond its feature's `limits` becomes the nearer limit.
+    """
     measured = raw[:, : len(schema.features)].astype(np.float32)
     for column, feature in zip(measured.T, schema.features.values(), strict=True):
         if preprocessing == "fixed":
@@ -22,6 +25,8 @@ def measurements(raw: Floats, schema: Schema, preprocessing: Preprocessing) -> F
         elif feature.stand_in:
             stand_in = raw[:, list(schema.columns).index(feature.stand_in)]
             np.copyto(column, stand_in, where=np.isnan(column))
+        if feature.limits:
+            column.clip(*feature.limits, out=column)
     return measured
 
 

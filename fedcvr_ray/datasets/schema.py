@@ -3,16 +3,20 @@
 import re
 import unicodedata
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Annotated, Literal
 
 from annotated_types import Interval
 
 LARGEST = 1e15
 """No value or constant is larger, so that a scaled value always fits a float32."""
+OTHER = 2.0**50
+"""The raw value of every unlisted code of a category with `other`. No listed code is so large."""
 
 Number = Annotated[float, Interval(ge=-LARGEST, le=LARGEST)]
 Factor = Annotated[float, Interval(ge=1 / LARGEST, le=LARGEST)]
-Cell = Number | str
+Value = Number | str
+"""A number or a word that a file may hold."""
 
 
 def name_key(name: str) -> str:
@@ -20,8 +24,8 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_.\-]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
-def spelled(cell: Cell) -> str:
-    return cell if isinstance(cell, str) else f"{cell:.15g}"
+def spelled(value: Value) -> str:
+    return value if isinstance(value, str) else f"{value:.15g}"
 
 
 @dataclass(frozen=True)
@@ -30,9 +34,9 @@ class Feature:
 
     kind: Literal["number", "code", "category"] = "number"
     other_names: tuple[str, ...] = ()
-    codes: tuple[Cell, ...] | dict[str, Number] = ()
+    codes: tuple[Value, ...] | dict[str, Number] = ()
     range: tuple[Number, Number] | None = None
-    missing: tuple[Cell, ...] = ()
+    missing: tuple[Value, ...] = ()
     centre: Number = 0.0
     scale: Factor = 1.0
     units: dict[str, Factor] = field(default_factory=dict)
@@ -40,6 +44,10 @@ class Feature:
     """Values that are gaps under `fixed` preprocessing, and measurements under `site`."""
     stand_in: str | None = None
     """A column that fills this feature's gaps under `site` preprocessing."""
+    limits: tuple[Number, Number] | None = None
+    """A number beyond these counts as the nearer one. A gap stays a gap."""
+    other: bool = False
+    """Whether a category accepts values that are not among its codes, as one further input."""
 
     @property
     def words(self) -> dict[str, float]:
@@ -68,14 +76,19 @@ class Label:
 
     name: str
     other_names: tuple[str, ...] = ()
-    negative: tuple[Cell, ...] = ()
-    positive: tuple[Cell, ...] = ()
+    negative: tuple[Value, ...] = ()
+    positive: tuple[Value, ...] = ()
     above: Number | None = None
 
 
 @dataclass(frozen=True)
 class Input:
-    """One model input: the feature at `position`, or whether that feature equals `level`."""
+    """One model input: the feature at `position`, or whether that feature equals `level`.
+
+    The input `NAME=(other)` has the level `OTHER`, which reading puts in place of each unlisted
+    code. In terms of the file, it is 1 for a value that is none of the feature's codes (the first
+    code included) and 0 for one that is. A gap is a gap in every input of its feature.
+    """
 
     name: str
     position: int
@@ -88,15 +101,21 @@ class Schema:
     features: dict[str, Feature]
     public: bool = False
     """Whether the constants and codes are known without the rows, as a guarantee needs."""
-    missing: tuple[Cell, ...] = ()
+    missing: tuple[Value, ...] = ()
     sex: str | None = None
     age: str | None = None
     age_bands: tuple[Number, ...] = (45.0, 55.0, 65.0)
+    patient: str | None = None
+    """The column that says which rows are one person. Without it, each row is a person."""
+    patient_per_site: bool = False
+    """Whether equal identifiers at different sites are different people."""
+    not_patient: tuple[str, ...] = ()
+    """Columns that look like a person's identifier and are not."""
 
     def position(self, feature: str) -> int:
         return list(self.features).index(feature)
 
-    @property
+    @cached_property
     def columns(self) -> dict[str, Feature]:
         """The columns of a matrix of raw values: the features, then their stand-ins."""
         stand_ins = {
@@ -106,7 +125,7 @@ class Schema:
         }
         return self.features | stand_ins
 
-    @property
+    @cached_property
     def spellings(self) -> list[tuple[str, str]]:
         """Each name that a file's column may have, as a key, beside the schema's name for it."""
         described: list[tuple[str, Feature | Label]] = [*self.columns.items()]
@@ -116,7 +135,7 @@ class Schema:
             for spelling in (name, *column.other_names)
         ]
 
-    @property
+    @cached_property
     def inputs(self) -> list[Input]:
         inputs = []
         for position, (name, feature) in enumerate(self.features.items()):
@@ -125,6 +144,8 @@ class Schema:
                     Input(f"{name}={feature.level_name(level)}", position, level)
                     for level in feature.levels[1:]
                 ]
+                if feature.other:
+                    inputs.append(Input(f"{name}=(other)", position, OTHER))
             else:
                 inputs.append(Input(name, position))
         return inputs

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fedcvr_ray.arrays import Doubles
 from fedcvr_ray.datasets.reading.sheet import NUMBER, Sheet
-from fedcvr_ray.datasets.schema import Cell
+from fedcvr_ray.datasets.schema import Value
 
 GAP_WORDS = ("?", "na", "n/a", "nan", "null", "#n/a", "<na>")
 TRUTH_WORDS = {"false": 0.0, "true": 1.0, "no": 0.0, "yes": 1.0}
@@ -33,7 +33,7 @@ class Numbers:
 def read_numbers(
     column: pa.ChunkedArray,
     codes: Mapping[Any, float],
-    missing: Iterable[Cell] = (),
+    missing: Iterable[Value] = (),
     *,
     only_codes: bool = False,
 ) -> Numbers:

@@ -17,7 +17,7 @@ from fedcvr_ray.datasets.reading.formats import read_sheet
 from fedcvr_ray.datasets.reading.rows import read_rows
 from fedcvr_ray.datasets.reading.schema_file import parse_schema, schema_text
 from fedcvr_ray.datasets.reading.sheet import Sheet
-from fedcvr_ray.datasets.schema import LARGEST, Cell, Feature, Label, Schema, name_key, spelled
+from fedcvr_ray.datasets.schema import LARGEST, Feature, Label, Schema, Value, name_key, spelled
 from fedcvr_ray.errors import InputError, suggestion
 
 LABEL_NAMES = ("label", "target", "outcome", "diagnosis", "class", "event", "y", "num")
@@ -51,7 +51,7 @@ class _Column:
     word_cells: int
 
     @property
-    def distinct(self) -> list[Cell]:
+    def distinct(self) -> list[Value]:
         return [*np.unique(self.numbers).tolist(), *self.words]
 
 

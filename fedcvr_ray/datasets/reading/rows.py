@@ -15,7 +15,7 @@ from fedcvr_ray.datasets.reading.cells import (
     read_numbers,
 )
 from fedcvr_ray.datasets.reading.sheet import Sheet
-from fedcvr_ray.datasets.schema import LARGEST, Cell, Feature, Schema, name_key, spelled
+from fedcvr_ray.datasets.schema import LARGEST, OTHER, Feature, Schema, Value, name_key, spelled
 from fedcvr_ray.errors import InputError, suggestion
 
 COMMON_VALUE_ROWS = 5
@@ -57,7 +57,9 @@ def read_rows(
                 column, truths | feature.words, missing, only_codes=feature.words_only
             )
             values = numbers.values * factors.get(name, 1.0) + 0.0  # + 0.0 turns -0 into 0
-            if fault := _feature_fault(found[name], name, feature, values, numbers):
+            if feature.other:
+                raw[:, position] = np.where(_outside(feature, values, numbers), OTHER, values)
+            elif fault := _feature_fault(found[name], name, feature, values, numbers):
                 faults.append(fault)
             else:
                 raw[:, position] = np.where(np.isnan(values), np.nan, values)
@@ -132,22 +134,32 @@ def _unit_factors(place: str, schema: Schema, units: Mapping[str, str]) -> dict[
     return factors
 
 
+def _outside(feature: Feature, values: Doubles, numbers: Numbers) -> NDArray[np.bool_]:
+    """Which cells hold something other than a gap, a listed code or a number in range."""
+    if feature.codes:
+        outside = ~np.isin(values, feature.levels) & ~np.isnan(values)
+    else:
+        low, high = feature.range or (-LARGEST, LARGEST)
+        outside = (values < low) | (values > high)
+    return numbers.unreadable | (outside & ~np.isin(values, feature.not_measured))
+
+
 def _feature_fault(
     column: int, name: str, feature: Feature, values: Doubles, numbers: Numbers
 ) -> _Fault | None:
+    wrong = _outside(feature, values, numbers)
+    if not wrong.any():
+        return None
     fix = f"Correct or empty the cell, or change features.{name} in the schema."
     if feature.codes:
-        outside = ~np.isin(values, feature.levels) & ~np.isnan(values)
         codes = [] if feature.words_only else feature.levels
         expected = f"one of {_listed([*codes, *feature.words])}"
     else:
         low, high = feature.range or (-LARGEST, LARGEST)
-        outside = (values < low) | (values > high)
         expected = f"a number from {low:g} to {high:g}"
-        if len(feature.units) > 1 and outside.any():
+        if len(feature.units) > 1 and (wrong & ~numbers.unreadable).any():
             fix += f" If the unit differs, set the site's units ({', '.join(feature.units)})."
-    wrong = numbers.unreadable | (outside & ~np.isin(values, feature.not_measured))
-    return _Fault(column, wrong, expected, fix, bool(feature.codes)) if wrong.any() else None
+    return _Fault(column, wrong, expected, fix, bool(feature.codes))
 
 
 def _read_labels(sheet: Sheet, column: int, schema: Schema) -> tuple[Floats, _Fault | None]:
@@ -159,7 +171,7 @@ def _read_labels(sheet: Sheet, column: int, schema: Schema) -> tuple[Floats, _Fa
         expected = "a number"
     else:
         truths = TRUTH_WORDS if 0 in label.negative and 1 in label.positive else {}
-        codes = dict[Cell, float](truths.items())
+        codes = dict[Value, float](truths.items())
         codes |= dict.fromkeys(label.negative, 0.0) | dict.fromkeys(label.positive, 1.0)
         numbers = read_numbers(sheet.columns[column], codes, only_codes=True)
         positive, known = numbers.values == 1, ~numbers.unreadable & ~np.isnan(numbers.values)
@@ -193,6 +205,6 @@ def _summary(sheet: Sheet, fault: _Fault) -> str:
     )
 
 
-def _listed(cells: Sequence[Cell]) -> str:
+def _listed(cells: Sequence[Value]) -> str:
     names = [spelled(cell) for cell in cells]
     return ", ".join(names[:15]) + (", ..." if len(names) > 15 else "")

@@ -12,7 +12,7 @@ import tomli_w
 from pydantic import TypeAdapter, ValidationError
 
 from fedcvr_ray.datasets.reading.files import check_file, reading
-from fedcvr_ray.datasets.schema import Feature, Label, Schema
+from fedcvr_ray.datasets.schema import Feature, Label, Schema, name_key
 from fedcvr_ray.errors import InputError, suggestion
 
 BUNDLED = Path(__file__).parents[1] / "bundled"
@@ -84,8 +84,8 @@ def _key_faults(table: dict[str, Any]) -> Iterator[str]:
         for key in fields(kind):
             if key.default is key.default_factory is MISSING and key.name not in part:
                 yield f"{prefix}{key.name} is missing. `fedcvr data schema` drafts a whole schema."
-    if not isinstance(table.get("public", False), bool):
-        yield "public must be true or false, without quotes."
+            if isinstance(key.default, bool) and not isinstance(part.get(key.name, False), bool):
+                yield f"{prefix}{key.name} must be true or false, without quotes."
 
 
 def _faults(schema: Schema) -> Iterator[str]:
@@ -106,12 +106,25 @@ def _faults(schema: Schema) -> Iterator[str]:
     for key, name in schema.spellings:
         if owners.setdefault(key, name) != name:
             yield f"{owners[key]} and {name} answer to the same column name. Rename one."
+    yield from _patient_faults(schema)
     for role, chosen in (("sex", schema.sex), ("age", schema.age)):
         kinds = ("number",) if role == "age" else ("code", "category")
         if chosen is not None and getattr(schema.features.get(chosen), "kind", "") not in kinds:
             yield f"{role} = {chosen!r} must name a feature of kind {' or '.join(kinds)}."
     if not schema.age_bands or sorted(set(schema.age_bands)) != list(schema.age_bands):
         yield "age_bands must be a rising list, such as [45, 55, 65]."
+
+
+def _patient_faults(schema: Schema) -> Iterator[str]:
+    if schema.patient is None:
+        if schema.patient_per_site:
+            yield "patient_per_site needs `patient`, the column that identifies a person. Add it."
+    elif not (key := name_key(schema.patient)):
+        yield "patient must be the name of a column. Name one, or remove the key."
+    elif owner := dict(schema.spellings).get(key):
+        yield f"{owner} identifies the patient, so it cannot be a feature or the label. Remove one."
+    elif key in map(name_key, schema.not_patient):
+        yield f"{schema.patient} is in both patient and not_patient. Keep it in one."
 
 
 def _feature_faults(feature: Feature) -> Iterator[str]:
@@ -123,7 +136,11 @@ def _feature_faults(feature: Feature) -> Iterator[str]:
         yield "two codes differ only in letter case or spaces. Keep one."
     if len(np.unique(np.array(feature.levels, np.float32))) != len(feature.levels):
         yield "the codes have too many digits to tell apart. Write them in quotes."
-    if feature.codes and (feature.range or feature.units or feature.stand_in):
-        yield 'range, units and stand_in need kind = "number". Remove them.'
+    if feature.codes and (feature.range or feature.limits or feature.units or feature.stand_in):
+        yield 'range, limits, units and stand_in need kind = "number". Remove them.'
+    if feature.other and feature.kind != "category":
+        yield 'other = true needs kind = "category". Change the kind, or remove it.'
+    if feature.limits and feature.limits[0] >= feature.limits[1]:
+        yield "limits must be [low, high], with low below high."
     if feature.range and feature.range[0] > feature.range[1]:
         yield "range must be [lowest, highest]."
