@@ -34,7 +34,8 @@ def study(bench: Bench) -> str:
 def memory(bench: Bench) -> str:
     settings, rows, last = bench.size({}, {"rounds": 1}), [], None
     for cpus in bench.size((1, 2, 4, 8), (1, 2)):
-        peak = product.tune(bench, settings, "--cpus", cpus, watch_memory=True).memory
+        options = "--cpus", cpus, "--oversubscribe"
+        peak = product.tune(bench, settings, *options, watch_memory=True).memory
         pss = at_most(peak.pss, 2.5, " GB") if cpus == 2 else number(peak.pss, " GB")
         added = at_most((peak.pss - last[1]) / (cpus - last[0]), 0.5, " GB") if last else ""
         rows.append([str(cpus), f"{peak.processes:.0f}", pss, number(peak.rss, " GB"), added])

@@ -37,7 +37,7 @@ def accounting(bench: Bench) -> str:
 def throughput(bench: Bench) -> str:
     early, late, reach = bench.size((500, 5000, 400), (50, 100, 49))
     out, runs = bench.folder(), late + reach
-    options = "--cpus", 8, "--wandb", "disabled", "--no-report"
+    options = "--cpus", 8, "--oversubscribe", "--wandb", "disabled", "--no-report"
     finished = product.tune(bench, LIGHT | {"rounds": 1, "seed": range(runs)}, *options, out=out)
     stored = sorted(path.stat().st_mtime for path in out.glob("runs/*.safetensors"))
     rates = {at: _rate(stored[at - reach : at + reach], 2 * reach) for at in (early, late)}

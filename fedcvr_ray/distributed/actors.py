@@ -1,92 +1,104 @@
-"""Institutions and examiners as Ray actors, each inside its driver's placement group."""
+"""Workers as Ray actors, each inside its driver's placement group."""
 
 import pickle
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from multiprocessing.connection import wait
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from fedcvr_ray.distributed.channels import SocketChannel, SocketReply, serve_on_socket
 from fedcvr_ray.distributed.environment import restore_home
-from fedcvr_ray.distributed.lines import Line, Ticket, answer_on_line, packed
-from fedcvr_ray.federation.workers import Call, Role
 
-SECONDS_BETWEEN_LOOKS = 0.0005
+SECONDS_BETWEEN_POLLS = 0.0005
+
+
+def _packed(value: Any) -> bytes:
+    """Ray passes bytes as they are, and would spend far longer on many small arrays."""
+    return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
 
 
 @ray.remote(num_cpus=0)
-class Host:
-    """Holds one worker. Its cores are reserved by the team's placement group."""
+class WorkerActor:
+    """Holds one worker. Its cores are reserved by the driver's placement group."""
 
-    def __init__(self, role: Role) -> None:
+    def __init__(self, create: Callable[[], object]) -> None:
         restore_home()
-        self.worker = role.create()
+        self.worker = create()
 
     def call(self, message: bytes, *shared: Any) -> bytes:
         try:
             method, args = pickle.loads(message)
-            return packed(getattr(self.worker, method)(*args, *shared))
-        except Exception as error:  # A line carries no exceptions.
-            return packed(RuntimeError(f"{type(error).__name__}: {error}"))
+            return _packed(getattr(self.worker, method)(*args, *shared))
+        except Exception as error:  # A socket carries only values.
+            return _packed(RuntimeError(f"{type(error).__name__}: {error}"))
 
-    def offer_line(self, drivers_node: str) -> str | None:
+    def offer_socket(self, drivers_node: str) -> str | None:
         same_node = drivers_node == ray.get_runtime_context().get_node_id()
-        return answer_on_line(self.call) if same_node else None
+        return serve_on_socket(self.call) if same_node else None
 
 
-class RayWorkers:
+@dataclass(eq=False)
+class ActorFuture:
+    reply: "SocketReply | ray.ObjectRef[bytes]"
+
+    def result(self) -> Any:
+        reply = self.reply
+        value = pickle.loads(reply.wait() if isinstance(reply, SocketReply) else ray.get(reply))
+        if isinstance(value, Exception):
+            raise value
+        return value
+
+
+class ActorPool:
     """A driver's actors. They outlive its trials, and die with it."""
 
     def __init__(self, cores: int, most_actors: int) -> None:
         self.cores, self.most_actors = cores, most_actors
         self.actors: dict[str, Any] = {}
-        self.lines: dict[str, Line] = {}
+        self.channels: dict[str, SocketChannel] = {}
 
-    def hire(self, roles: dict[str, Role]) -> None:
-        if len(self.actors | roles) > self.most_actors:
-            self.dismiss(self.actors.keys() - roles.keys())
+    def start(self, classes: Mapping[str, Callable[[], object]]) -> None:
+        if len(self.actors.keys() | classes.keys()) > self.most_actors:
+            self.stop(self.actors.keys() - classes.keys())
         group, offers = ray.util.get_current_placement_group(), {}
         assert group is not None
-        for position, (name, role) in enumerate(roles.items()):
+        node = ray.get_runtime_context().get_node_id()
+        for position, (name, create) in enumerate(classes.items()):
             if name not in self.actors:
                 # The busiest come first, so each gets a bundle, and maybe a node, of its own.
-                strategy = PlacementGroupSchedulingStrategy(group, position % self.cores)
-                self.actors[name] = Host.options(scheduling_strategy=strategy).remote(role)  # type: ignore[attr-defined]
-                node = ray.get_runtime_context().get_node_id()
-                offers[name] = self.actors[name].offer_line.remote(node)
+                bundle = PlacementGroupSchedulingStrategy(group, position % self.cores)
+                self.actors[name] = WorkerActor.options(scheduling_strategy=bundle).remote(create)  # type: ignore[attr-defined]
+                offers[name] = self.actors[name].offer_socket.remote(node)
         for name, offer in offers.items():
             if address := ray.get(offer):
-                self.lines[name] = Line(address)
+                self.channels[name] = SocketChannel(address)
 
-    def dismiss(self, names: Iterable[str]) -> None:
+    def stop(self, names: Iterable[str]) -> None:
         for name in list(names):
             ray.kill(self.actors.pop(name))
-            self.lines.pop(name, None)
+            self.channels.pop(name, None)
 
-    def start(self, call: Call) -> Any:
+    def submit(self, worker: str, method: str, args: tuple[Any, ...]) -> ActorFuture:
         # Ray resolves references to the object store only among a call's own arguments.
-        shared = [arg for arg in call.args if isinstance(arg, ray.ObjectRef)]
-        message = packed((call.method, call.args[: len(call.args) - len(shared)]))
-        if call.worker in self.lines and not shared:
-            return self.lines[call.worker].send(message)
-        return self.actors[call.worker].call.remote(message, *shared)
+        shared = [arg for arg in args if isinstance(arg, ray.ObjectRef)]
+        message = _packed((method, args[: len(args) - len(shared)]))
+        if worker in self.channels and not shared:
+            return ActorFuture(self.channels[worker].send(message))
+        return ActorFuture(self.actors[worker].call.remote(message, *shared))
 
-    def first_done(self, tickets: list[Any]) -> Any:
-        near: dict[Any, Ticket] = {
-            each.line.connection: each for each in tickets if isinstance(each, Ticket)
-        }
-        far = [each for each in tickets if not isinstance(each, Ticket)]
+    def first_done(self, futures: Sequence[ActorFuture]) -> ActorFuture:
+        by_reply: dict[Any, ActorFuture] = {future.reply: future for future in futures}
+        on_sockets = [reply for reply in by_reply if isinstance(reply, SocketReply)]
+        through_ray = [reply for reply in by_reply if not isinstance(reply, SocketReply)]
+        channels: dict[Any, SocketChannel] = {r.channel.connection: r.channel for r in on_sockets}
         while True:
-            if done := [each for each in tickets if isinstance(each, Ticket) and each.answer]:
-                return done[0]
-            if far and (ready := ray.wait(far, timeout=0 if near else None)[0]):
-                return ready[0]
-            for connection in wait(near, SECONDS_BETWEEN_LOOKS if far else None):
-                near[connection].line.receive()
-
-    def result(self, ticket: Any) -> Any:
-        answer = pickle.loads(ticket.wait() if isinstance(ticket, Ticket) else ray.get(ticket))
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
+            ready: list[Any] = [reply for reply in on_sockets if reply.message]
+            if through_ray and not ready:
+                ready = ray.wait(through_ray, timeout=0 if on_sockets else None)[0]
+            if ready:
+                return by_reply[ready[0]]
+            for connection in wait(channels, SECONDS_BETWEEN_POLLS if through_ray else None):
+                channels[connection].receive()

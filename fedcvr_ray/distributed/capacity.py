@@ -1,4 +1,4 @@
-"""Fits a list of runs to the cores and memory at hand: teams of actors, and batches of runs."""
+"""Fits a list of runs to the cores and memory at hand: groups of workers, and batches of runs."""
 
 import math
 import os
@@ -12,7 +12,7 @@ import psutil
 
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.federation.cost import run_bytes, run_seconds
-from fedcvr_ray.federation.placement import Actors
+from fedcvr_ray.federation.placement import Actors, institution_count
 from fedcvr_ray.federation.run import Run
 from fedcvr_ray.settings import is_built_in_model
 
@@ -25,8 +25,8 @@ BATCH_SECONDS = 8.0
 CHEAP_ROUND_SECONDS = 0.1
 """A round this long makes the calls through Ray a small share of it."""
 SECONDS_WORTH_A_CORE = 2.0
-TEAM_CORES = (4, 3, 5, 6)
-"""By preference. Fewer cost too much memory a core; more wait too long for their one driver."""
+GROUP_CORES = (4, 3, 5, 6)
+"""A group's cores, best first. Fewer need more memory a core, and more wait for the driver."""
 
 
 @dataclass(frozen=True)
@@ -38,11 +38,11 @@ class Capacity:
 
 
 @dataclass(frozen=True)
-class Shape:
-    """Each team is a driver with its own institution actors, and works on one batch at a time."""
+class Allocation:
+    """Each group is a driver with its own workers, and makes one batch of runs at a time."""
 
-    teams: int
-    team_cores: int
+    groups: int
+    group_cores: int
     most_actors: int
     batches: list[list[Run]]
 
@@ -64,7 +64,9 @@ def this_machine(cpus: int | None = None, oversubscribe: bool = False) -> Capaci
 
 def check_memory(run: Run, features: int, memory: int) -> None:
     if (needed := run_bytes(run, features)) > memory:
-        cause = "SCAFFOLD keeps a vector for each client" if run.control_variates else "its model"
+        cause = "its model"
+        if run.control_variates:
+            cause = "the strategy keeps state for each client"
         raise InputError(
             f"A run of {run.settings.strategy} with {run.layout.clients:,} clients needs about "
             f"{needed / 1e9:,.1f} GB ({cause}), and {memory / 1e9:,.1f} GB is free. "
@@ -74,7 +76,7 @@ def check_memory(run: Run, features: int, memory: int) -> None:
 
 def fit(
     runs: Sequence[Run], features: Mapping[str, int], capacity: Capacity, actors: Actors
-) -> Shape:
+) -> Allocation:
     """Raises InputError for what the memory cannot hold. `features` is by data digest."""
     sizes = {run.run_id: run_bytes(run, features[run.data_digest]) for run in runs}
     seconds = {run.run_id: run_seconds(run) for run in runs}
@@ -83,56 +85,58 @@ def fit(
     uses_torch = not all(is_built_in_model(run.settings.model) for run in runs)
     actor_bytes = TORCH_ACTOR_BYTES if uses_torch else ACTOR_BYTES
 
-    team_cores = _team_cores(capacity)
-    wanted = _actors_wanted(runs, actors, team_cores)
-    team_bytes = (wanted + 2) * actor_bytes + sizes[largest.run_id]
-    if actors != "auto" and team_bytes > capacity.memory:
+    group_cores = _group_cores(capacity)
+    wanted = _institutions(runs, actors, group_cores)
+    group_bytes = (wanted + 2) * actor_bytes + sizes[largest.run_id]
+    if actors != "auto" and group_bytes > capacity.memory:
         raise InputError(
             f"--actors {actors} would start {wanted:,} actors, which need about "
-            f"{team_bytes / 1e9:,.1f} GB, and {capacity.memory / 1e9:,.1f} GB is free. "
+            f"{group_bytes / 1e9:,.1f} GB, and {capacity.memory / 1e9:,.1f} GB is free. "
             "Use --actors auto or a smaller number: the results are the same."
         )
-    worthwhile = math.ceil(sum(seconds.values()) / (SECONDS_WORTH_A_CORE * team_cores))
-    places = sum(cores // team_cores for cores in capacity.node_cores)
-    teams = min(places, capacity.cores // team_cores, worthwhile, len(runs))
-    teams = max(1, min(teams, capacity.memory // team_bytes))
-    # Cores that no team would use go to runs whose rounds are long enough to share out further.
+    worthwhile = math.ceil(sum(seconds.values()) / (SECONDS_WORTH_A_CORE * group_cores))
+    places = sum(cores // group_cores for cores in capacity.node_cores)
+    groups = min(places, capacity.cores // group_cores, worthwhile, len(runs))
+    groups = max(1, min(groups, capacity.memory // group_bytes))
+    # Cores that no group would use go to runs whose rounds are long enough to share out further.
     longest_round = max(seconds[run.run_id] / run.settings.rounds for run in runs)
-    usable = min(capacity.cores // teams, int(longest_round / CHEAP_ROUND_SECONDS * 10))
-    team_cores = max(team_cores, usable)
-    most_actors = max(1, (capacity.memory // teams - sizes[largest.run_id]) // actor_bytes - 2)
-    return Shape(teams, team_cores, most_actors, _batches(runs, seconds, sizes, teams, team_cores))
+    usable = min(capacity.cores // groups, int(longest_round / CHEAP_ROUND_SECONDS * 10))
+    group_cores = max(group_cores, usable)
+    fitting = (capacity.memory // groups - sizes[largest.run_id]) // actor_bytes - 2
+    most_actors = max(1, min(fitting, _institutions(runs, actors, group_cores)))
+    batches = _batches(runs, seconds, sizes, groups, group_cores)
+    return Allocation(groups, group_cores, most_actors, batches)
 
 
-def _team_cores(capacity: Capacity) -> int:
+def _group_cores(capacity: Capacity) -> int:
     cores = min(min(capacity.node_cores), capacity.cores)
-    return cores if cores <= max(TEAM_CORES) else min(TEAM_CORES, key=lambda size: cores % size)
+    return cores if cores <= max(GROUP_CORES) else min(GROUP_CORES, key=lambda size: cores % size)
 
 
-def _actors_wanted(runs: Sequence[Run], actors: Actors, team_cores: int) -> int:
-    if actors == "auto":
-        return max(len(run.layout.sites) for run in runs) + team_cores - 1
-    clients = max(run.layout.clients for run in runs)
-    return clients if actors == "client" else min(actors, clients)
+def _institutions(runs: Sequence[Run], actors: Actors, cores: int) -> int:
+    by_data = defaultdict(list)
+    for run in runs:
+        by_data[run.data_digest].append(run)
+    return max(institution_count(own, actors, cores) for own in by_data.values())
 
 
 def _batches(
     runs: Sequence[Run],
     seconds: Mapping[str, float],
     sizes: Mapping[str, int],
-    teams: int,
-    team_cores: int,
+    groups: int,
+    group_cores: int,
 ) -> list[list[Run]]:
-    """Alike runs share a batch. The longest go first, so that the teams finish together."""
+    """Alike runs share a batch. The longest go first, so that the groups finish together."""
     alike = defaultdict(list)
     for run in sorted(runs, key=lambda run: -seconds[run.run_id]):
         alike[run.data_digest, run.settings.rounds, run.strategy is None].append(run)
     batches: list[list[Run]] = []
-    for group in alike.values():
-        each = sum(seconds[run.run_id] for run in group) / len(group)
-        enough = max(BATCH_SECONDS, CHEAP_ROUND_SECONDS * group[0].settings.rounds) * team_cores
-        fitting = BATCH_BYTES // max(sizes[run.run_id] for run in group)
+    for members in alike.values():
+        each = sum(seconds[run.run_id] for run in members) / len(members)
+        enough = max(BATCH_SECONDS, CHEAP_ROUND_SECONDS * members[0].settings.rounds) * group_cores
+        fitting = BATCH_BYTES // max(sizes[run.run_id] for run in members)
         most = max(1, min(MOST_RUNS_IN_A_BATCH, fitting, math.ceil(enough / each)))
-        count = min(len(group), math.ceil(len(group) / most / teams) * teams)
-        batches += [group[first::count] for first in range(count)]
+        count = min(len(members), math.ceil(len(members) / most / groups) * groups)
+        batches += [members[first::count] for first in range(count)]
     return sorted(batches, key=lambda batch: -sum(seconds[run.run_id] for run in batch))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fedcvr_ray.distributed import environment
-from fedcvr_ray.distributed.capacity import Capacity
+from fedcvr_ray.distributed.capacity import BATCH_BYTES, Capacity
 from fedcvr_ray.distributed.leftovers import end_ray
 from fedcvr_ray.distributed.probe import probe
 from fedcvr_ray.errors import FedCVRError, InputError
@@ -65,6 +65,13 @@ def cluster_capacity(cpus: int | None) -> Capacity:
     return Capacity(cores, memory, min(sum(cores), cpus or sum(cores)))
 
 
+def object_store_bytes(data_bytes: int, memory: int) -> int:
+    """Makes room for the rows and a few batches. Ray keeps on disk whatever does not fit."""
+    # Ray refuses more than 2 GiB on macOS, and elsewhere more than 10 GB with a small /dev/shm.
+    most = 2 * 2**30 if sys.platform == "darwin" else 10**10
+    return min(2 * data_bytes + 4 * BATCH_BYTES, max(BATCH_BYTES, memory // 3), most)
+
+
 @contextmanager
 def _started(scratch: Path, capacity: Capacity, data_bytes: int) -> Iterator[None]:
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
@@ -75,7 +82,7 @@ def _started(scratch: Path, capacity: Capacity, data_bytes: int) -> Iterator[Non
                 num_cpus=capacity.cores,
                 num_gpus=0,
                 include_dashboard=False,
-                object_store_memory=2 * data_bytes + max(2**28, capacity.memory // 8),
+                object_store_memory=object_store_bytes(data_bytes, capacity.memory),
                 _temp_dir=str(scratch),
                 _node_ip_address="127.0.0.1",
                 _system_config=dict(LOCAL_CONFIG),

@@ -10,12 +10,12 @@ from typing import Any
 import ray
 from ray import tune
 
-from fedcvr_ray.distributed.actors import RayWorkers
+from fedcvr_ray.distributed.actors import ActorPool
 from fedcvr_ray.distributed.environment import restore_home
 from fedcvr_ray.federation.checkpoint import Saved
 from fedcvr_ray.federation.placement import Actors
 from fedcvr_ray.federation.rounds import Batch
-from fedcvr_ray.federation.team import Team
+from fedcvr_ray.federation.worker_group import WorkerGroup
 from fedcvr_ray.federation.workers import DataHandle
 from fedcvr_ray.results.record import RunRecord
 
@@ -23,15 +23,16 @@ REPORT_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
-class Brief:
+class DriverConfig:
     """What every driver of a sweep is told once."""
 
     batches: list[Any]
     """References to each batch's runs and their checkpoints."""
     data: dict[str, DataHandle]
     actors: Actors
-    team_cores: int
+    group_cores: int
     most_actors: int
+    """The most institution actors of one driver. It may have an evaluation worker a core too."""
     checkpoint_seconds: float
 
 
@@ -45,10 +46,10 @@ class StepResult:
 
 
 class Driver(tune.Trainable):
-    def setup(self, config: dict[str, Any], brief: Brief) -> None:  # type: ignore[override]
+    def setup(self, config: dict[str, Any], shared: DriverConfig) -> None:  # type: ignore[override]
         restore_home()
-        self.brief = brief
-        self.workers = RayWorkers(brief.team_cores, brief.most_actors)
+        self.shared = shared
+        self.pool = ActorPool(shared.group_cores, shared.most_actors + shared.group_cores)
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -57,20 +58,20 @@ class Driver(tune.Trainable):
         return True
 
     def cleanup(self) -> None:
-        """Handles that were left to the interpreter's exit could meet Ray's SIGTERM, noisily."""
-        self.workers.dismiss(self.workers.actors)
+        """Stops the actors now. At the interpreter's exit, Ray's SIGTERM would print errors."""
+        self.pool.stop(self.pool.actors)
 
     def step(self) -> dict[str, Any]:
-        brief = self.brief
+        shared = self.shared
         if self.batch is None:
-            runs, saved = ray.get(brief.batches[self.number])
-            data = brief.data[runs[0].data_digest]
+            runs, saved = ray.get(shared.batches[self.number])
+            data = shared.data[runs[0].data_digest]
             self.batch = Batch(
-                Team(self.workers, runs, data, brief.actors, brief.most_actors), saved
+                WorkerGroup(self.pool, runs, data, shared.actors, shared.most_actors), saved
             )
             self.saved_at = time.monotonic()
-        records = self.batch.advance(min(REPORT_SECONDS, brief.checkpoint_seconds))
-        parcel = StepResult(records, self.batch.shares_done())
-        if self.batch.active and time.monotonic() - self.saved_at > brief.checkpoint_seconds:
-            parcel.checkpoints, self.saved_at = self.batch.checkpoints(), time.monotonic()
-        return {"parcel": parcel, "done": self.batch.finished}
+        records = self.batch.advance(min(REPORT_SECONDS, shared.checkpoint_seconds))
+        result = StepResult(records, self.batch.shares_done())
+        if self.batch.active and time.monotonic() - self.saved_at > shared.checkpoint_seconds:
+            result.checkpoints, self.saved_at = self.batch.checkpoints(), time.monotonic()
+        return {"step": result, "done": self.batch.finished}

@@ -17,9 +17,9 @@ from ray.air._internal import usage
 
 from fedcvr_ray.datasets.sites import Dataset
 from fedcvr_ray.distributed import environment
-from fedcvr_ray.distributed.capacity import Capacity, Shape, fit
+from fedcvr_ray.distributed.capacity import Allocation, Capacity, fit
 from fedcvr_ray.distributed.connection import cluster_capacity
-from fedcvr_ray.distributed.driver import Brief, Driver, StepResult
+from fedcvr_ray.distributed.driver import Driver, DriverConfig, StepResult
 from fedcvr_ray.errors import FedCVRError
 from fedcvr_ray.federation.messages import Failure
 from fedcvr_ray.federation.placement import Actors
@@ -37,7 +37,7 @@ SECONDS_WITHOUT_CORES = 120
 
 @dataclass
 class Tuner:
-    """Needs a connected Ray. `receive` gets each parcel, in this process."""
+    """Needs a connected Ray. `receive` gets each step's result, in this process."""
 
     datasets: Sequence[Dataset]
     store: Store
@@ -51,24 +51,32 @@ class Tuner:
     def __post_init__(self) -> None:
         self.data = {each.digest: DataHandle.of(each, ray.put) for each in self.datasets}
         self.features = {each.digest: len(each.feature_names) for each in self.datasets}
+        if self.local and self.cpus and self.cpus > self.local.cores:
+            print(
+                f"Using {self.local.cores} of the {self.cpus} cores that --cpus asks for, since "
+                "this process has no more. Add --oversubscribe to start workers for all of them.",
+                file=sys.stderr,
+            )
 
     def execute(self, runs: Sequence[Run]) -> None:
         undone = {run.run_id: run for run in runs}
         crashes: Counter[str] = Counter()
         while undone:
-            shape = self.shape(list(undone.values()))
+            allocation = self.allocate(list(undone.values()))
             suspects = {run_id for run_id in undone if crashes[run_id] >= CRASHES_BEFORE_ALONE}
             batches = [
-                [run for run in each if run.run_id not in suspects] for each in shape.batches
+                [run for run in each if run.run_id not in suspects] for each in allocation.batches
             ]
             batches = [*filter(None, batches), *([undone[run_id]] for run_id in suspects)]
-            collector = _Collector(self.receive, undone, crashes, replace(shape, batches=batches))
+            collector = _Collector(
+                self.receive, undone, crashes, replace(allocation, batches=batches)
+            )
             self._tune(collector)
             for run_id, message in collector.errors.items():
                 if run_id in undone and crashes[run_id] >= CRASHES_BEFORE_FAILED:
                     self.receive(StepResult([failed_record(undone.pop(run_id), Failure(message))]))
 
-    def shape(self, runs: Sequence[Run]) -> Shape:
+    def allocate(self, runs: Sequence[Run]) -> Allocation:
         """Raises InputError if the nodes' memory cannot hold the runs."""
         return fit(runs, self.features, self.capacity(), self.actors)
 
@@ -84,26 +92,26 @@ class Tuner:
         return capacity
 
     def _tune(self, collector: "_Collector") -> None:
-        shape = collector.shape
-        brief = Brief(
-            [ray.put((batch, self._checkpoints(batch))) for batch in shape.batches],
+        allocation = collector.allocation
+        shared = DriverConfig(
+            [ray.put((batch, self._checkpoints(batch))) for batch in allocation.batches],
             self.data,
             self.actors,
-            shape.team_cores,
-            shape.most_actors,
+            allocation.group_cores,
+            allocation.most_actors,
             float(os.environ.get("FEDCVR_CHECKPOINT_SECONDS", CHECKPOINT_SECONDS)),
         )
-        bundles = tune.PlacementGroupFactory([{"CPU": 1}] * shape.team_cores, strategy="PACK")
-        pending = {"TUNE_MAX_PENDING_TRIALS_PG": str(shape.teams + 1)}
+        bundles = tune.PlacementGroupFactory([{"CPU": 1}] * allocation.group_cores, strategy="PACK")
+        pending = {"TUNE_MAX_PENDING_TRIALS_PG": str(allocation.groups + 1)}
         # For its usage statistics Tune would import wandb, which is slow and makes temporary files.
         uncounted = environment.replaced(usage, "tag_callbacks", lambda _: False)
         with environment.variables(pending), uncounted, suppress(_Replan):
             tune.run(
-                tune.with_parameters(Driver, brief=brief),
+                tune.with_parameters(Driver, shared=shared),
                 name="sweep",
-                config={"batch": tune.grid_search(list(range(len(shape.batches))))},
+                config={"batch": tune.grid_search(list(range(len(allocation.batches))))},
                 resources_per_trial=bundles,
-                max_concurrent_trials=shape.teams,
+                max_concurrent_trials=allocation.groups,
                 reuse_actors=True,
                 callbacks=[collector],
                 storage_path=str(self.scratch / "tune"),
@@ -111,7 +119,7 @@ class Tuner:
                 verbose=0,
             )
         # Tune keeps the last parameters, and so would keep rows and keys in a caller's own Ray.
-        tune.with_parameters(Driver, brief=None)
+        tune.with_parameters(Driver, shared=None)
         if collector.fatal:
             raise collector.fatal
 
@@ -134,7 +142,7 @@ def _explanation(trace: str) -> str:
 
 
 class _Replan(Exception):
-    """Ends a pass, so that the next one is shaped to the cluster as it now is."""
+    """Ends a pass, so that the next one is fitted to the cluster as it now is."""
 
 
 class _Collector(tune.Callback):
@@ -143,30 +151,31 @@ class _Collector(tune.Callback):
         receive: Callable[[StepResult], None],
         undone: dict[str, Run],
         crashes: Counter[str],
-        shape: Shape,
+        allocation: Allocation,
     ) -> None:
-        self.receive, self.undone, self.crashes, self.shape = receive, undone, crashes, shape
+        self.receive, self.undone, self.crashes = receive, undone, crashes
+        self.allocation = allocation
         self.errors: dict[str, str] = {}
         self.fatal: Exception | None = None
         self.checked_at = time.monotonic()
 
     def on_trial_result(self, result: dict[str, Any], **_: Any) -> None:  # type: ignore[override]
-        parcel = result.pop("parcel")
+        step = result.pop("step")
         try:
-            self.receive(parcel)
+            self.receive(step)
         except Exception as error:  # Tune would wrap it, and blame the trial.
             self.fatal = error
-        for run_id in parcel.checkpoints:
+        for run_id in step.checkpoints:
             self.crashes[run_id] = 0
-        for record in parcel.records:
+        for record in step.records:
             del self.undone[record.run_id]
-        parcel.records, parcel.checkpoints, parcel.shares_done = [], {}, {}
+        step.records, step.checkpoints, step.shares_done = [], {}, {}
 
     def on_trial_error(self, trial: Any, **_: Any) -> None:  # type: ignore[override]
         # `trial.get_error()` finds nothing until Tune has copied this file to its storage.
         message = _explanation(Path(trial.error_file).read_text(errors="replace"))
         print("An actor or a node was lost, and with it some work.", file=sys.stderr)
-        for run in self.shape.batches[trial.config["batch"]]:
+        for run in self.allocation.batches[trial.config["batch"]]:
             self.crashes[run.run_id] += 1
             self.errors[run.run_id] = message
 
@@ -175,5 +184,5 @@ class _Collector(tune.Callback):
             raise _Replan
         if time.monotonic() - self.checked_at > 2:
             self.checked_at = time.monotonic()
-            if cluster_capacity(None).cores < self.shape.team_cores:
-                raise _Replan  # Nodes have gone, and a team of this size would wait for ever.
+            if cluster_capacity(None).cores < self.allocation.group_cores:
+                raise _Replan  # Nodes have gone, and a group of this size would wait for ever.

@@ -47,7 +47,7 @@ def round_seconds(run: Run, start: int, stop: int) -> float:
     return float(each.mean() * answering + SECONDS_PER_SHARD)
 
 
-def examiner_seconds(run: Run) -> float:
+def evaluation_seconds(run: Run) -> float:
     """What a run costs beside the held-out rows: its evaluation, or all of a baseline."""
     settings, rows = run.settings, sum(run.layout.site_rows)
     if settings.strategy in ("pooled-logistic", "site-prevalence"):
@@ -64,13 +64,13 @@ def examiner_seconds(run: Run) -> float:
 def run_seconds(run: Run) -> float:
     """A whole run on one core."""
     if run.strategy is None:
-        return examiner_seconds(run)
+        return evaluation_seconds(run)
     each_round = (
         round_seconds(run, 0, run.layout.clients)
         + SECONDS_PER_SHARD * len(run.layout.sites)
         + SECONDS_PER_SERVER_WEIGHT * run.model.size
     )
-    return examiner_seconds(run) + run.settings.rounds * each_round
+    return evaluation_seconds(run) + run.settings.rounds * each_round
 
 
 def run_bytes(run: Run, features: int) -> int:

@@ -109,7 +109,7 @@ class Institution:
         )
         return reduce(Reply.merged, replies)
 
-    def memory(self, run_id: str) -> list[tuple[Shard, Floats]]:
+    def client_state(self, run_id: str) -> list[tuple[Shard, Floats]]:
         return [(work.shard, work.memory) for work in self.work[run_id]]
 
     def describe(self, run_ids: Sequence[str]) -> list[tuple[str, Shard, Table]]:

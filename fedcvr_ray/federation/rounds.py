@@ -14,7 +14,7 @@ from fedcvr_ray.federation.messages import Failure, Reply, attempt
 from fedcvr_ray.federation.records import baseline_record, failed_record, federated_record
 from fedcvr_ray.federation.run import Run
 from fedcvr_ray.federation.server import Diverged, Server, ServerState
-from fedcvr_ray.federation.team import Team
+from fedcvr_ray.federation.worker_group import WorkerGroup
 from fedcvr_ray.results.record import RunRecord
 
 UNSCORED_BYTES = 4 * 1024 * 1024
@@ -45,20 +45,20 @@ class Progress:
 
 
 class Batch:
-    """Runs on one data set that share a team. Call `advance` until `finished`."""
+    """Runs on one data set that share their workers. Call `advance` until `finished`."""
 
-    def __init__(self, team: Team, saved: Mapping[str, Saved] | None = None) -> None:
-        self.team = team
-        self.baselines = [run for run in team.runs if run.strategy is None]
+    def __init__(self, workers: WorkerGroup, saved: Mapping[str, Saved] | None = None) -> None:
+        self.workers = workers
+        self.baselines = [run for run in workers.runs if run.strategy is None]
         self.active: dict[str, Progress] = {}
         self.records: list[RunRecord] = []
         self._await_scores: Callable[[], dict[str, Any]] = dict
         self._unscored_bytes = 0
         memories: dict[str, Floats] = {}
-        for run in team.runs:
+        for run in workers.runs:
             if run.strategy and (failure := attempt(self._begin, run, saved or {}, memories)):
                 self.records.append(failed_record(run, failure))
-        for run_id, failure in team.open(memories).items():
+        for run_id, failure in workers.open(memories).items():
             if run_id in self.active:
                 self.records.append(failed_record(self.active.pop(run_id).run, failure))
 
@@ -100,7 +100,7 @@ class Batch:
         """A run starts its next round as soon as its last is in, whatever the others are doing."""
         for progress in working:
             self._ask(progress)
-        for run_id, reply in self.team.dispatcher.answers():
+        for run_id, reply in self.workers.replies():
             progress = self.active[run_id]
             self._step(progress, reply)
             if time.perf_counter() < deadline:
@@ -112,7 +112,7 @@ class Batch:
         if not progress.ended:
             request, progress.asked = progress.server.request(progress.state)
             progress.uncharged += progress.cost
-            self.team.dispatcher.ask(request)
+            self.workers.ask(request)
 
     def _step(self, progress: Progress, reply: Reply | Failure) -> None:
         if isinstance(reply, Failure):
@@ -135,7 +135,7 @@ class Batch:
         for progress in runs:
             progress.unscored = []
         self._unscored_bytes -= sum(history.nbytes for history in histories.values())
-        self._await_scores = self.team.examine("score", histories)
+        self._await_scores = self.workers.score(histories)
 
     def _collect_scores(self) -> None:
         for run_id, scores in self._await_scores().items():
@@ -152,9 +152,9 @@ class Batch:
             self._start_scoring(ended)
             whole = [progress for progress in ended if progress.stopped is None]
             finals = {each.run.run_id: each.state.weights for each in whole}
-            await_evaluations = self.team.examine("conclude", finals)
+            await_evaluations = self.workers.conclude(finals)
             described = [each.run.run_id for each in whole if not each.run.validating]
-            partitions = self.team.partitions(described) if described else {}
+            partitions = self.workers.partitions(described) if described else {}
             self._collect_scores()
             evaluations = await_evaluations()
         _charge(working, time.perf_counter() - start)
@@ -168,9 +168,9 @@ class Batch:
             )
 
     def _make_baselines(self, start: float) -> None:
-        count = self.team.workers.cores
+        count = self.workers.pool.cores
         runs, self.baselines = self.baselines[:count], self.baselines[count:]
-        results = self.team.baselines([run.run_id for run in runs])
+        results = self.workers.baselines([run.run_id for run in runs])
         seconds = (time.perf_counter() - start) / len(runs)
         self.records += [
             baseline_record(*pair, seconds) for pair in zip(runs, results, strict=True)
@@ -183,7 +183,9 @@ class Batch:
         saved = {}
         for run_id, progress in self.active.items():
             if not progress.ended and progress.server.keeps_no_state():
-                memory = self.team.memory(run_id) if progress.run.control_variates else None
+                memory = (
+                    self.workers.client_state(run_id) if progress.run.control_variates else None
+                )
                 if point := save(_checkpoint(progress, memory)):
                     saved[run_id] = point
         return saved

@@ -10,8 +10,8 @@ from fedcvr_ray.distributed.capacity import check_memory, this_machine
 from fedcvr_ray.errors import FedCVRError
 from fedcvr_ray.federation.rounds import Batch
 from fedcvr_ray.federation.run import Run
-from fedcvr_ray.federation.team import Team
-from fedcvr_ray.federation.workers import DataHandle, InProcess
+from fedcvr_ray.federation.worker_group import WorkerGroup
+from fedcvr_ray.federation.workers import DataHandle, InProcessPool
 from fedcvr_ray.results.assembly import assemble
 from fedcvr_ray.results.folder import read_secret
 from fedcvr_ray.results.store import MemoryStore
@@ -36,7 +36,7 @@ def _execute(runs: Sequence[Run], plan: StudyPlan) -> None:
     for run in runs:
         dataset = plan.planner.dataset(run.settings)
         check_memory(run, len(dataset.feature_names), this_machine().memory)
-        batch = Batch(Team(InProcess(), [run], DataHandle.of(dataset)))
+        batch = Batch(WorkerGroup(InProcessPool(), [run], DataHandle.of(dataset)))
         while not batch.finished:
             for record in batch.advance(math.inf):
                 if record.summary["status"] == "failed":

@@ -116,7 +116,7 @@ class Sweep:
             datasets, self.store, self._receive, self.scratch, options.actors, options.cpus, local
         )
         if not self.own_ray:
-            tuner.shape(self.expected)
+            tuner.allocate(self.expected)
 
         def execute(title: str, runs: Sequence[Run]) -> None:
             with Meter(title, runs, tuner.capacity().cores).shown() as self.meter:

@@ -104,7 +104,7 @@ def cluster(new_desk, unshare):
 
 def busy(worker):
     titles = ("".join(p.cmdline()[:1]) for p in psutil.Process(worker.pid).children(recursive=True))
-    return any(title.startswith("ray::Host") for title in titles)
+    return any(title.startswith("ray::WorkerActor") for title in titles)
 
 
 def test_workers_need_no_files_and_one_may_die(cluster, desk, hashes, monkeypatch):

@@ -38,7 +38,7 @@ class Momentum:
                 os.kill(os.getpid(), 9)
             if number == 20 and first_time("institutions"):
                 for sibling in psutil.Process().parent().children():
-                    if "".join(sibling.cmdline()[:1]).startswith("ray::Host"):
+                    if "".join(sibling.cmdline()[:1]).startswith("ray::WorkerActor"):
                         sibling.kill()
         elif self.trouble == "exit":
             os._exit(1)

@@ -48,7 +48,7 @@ def watched(new_desk):
     sizes = []
     for count in (100, RUNS):
         desk.wait(lambda count=count: len(desk.stored()) >= count, command)
-        actors = [*desk.processes(DRIVER), *desk.processes("ray::Host")]
+        actors = [*desk.processes(DRIVER), *desk.processes("ray::WorkerActor")]
         sizes.append({actor: actor.memory_info().rss for actor in actors})
     psutil.Process(command.pid).suspend()
     yield desk, sizes
@@ -74,4 +74,4 @@ def test_no_patient_row_reaches_the_driver(watched):
         assert not holds_any(driver, rows)
     except PermissionError:
         pytest.skip("this system does not let a process read its descendants' memory")
-    assert any(holds_any(host, rows) for host in desk.processes("ray::Host"))
+    assert any(holds_any(actor, rows) for actor in desk.processes("ray::WorkerActor"))

@@ -3,8 +3,8 @@ import math
 import pytest
 
 from fedcvr_ray.federation.rounds import Batch
-from fedcvr_ray.federation.team import Team
-from fedcvr_ray.federation.workers import DataHandle, InProcess
+from fedcvr_ray.federation.worker_group import WorkerGroup
+from fedcvr_ray.federation.workers import DataHandle, InProcessPool
 from fedcvr_ray.results.store import MemoryStore
 from fedcvr_ray.study.plan import StudyPlan
 from fedcvr_ray.study.reading import study_from
@@ -19,8 +19,8 @@ class Planned:
         (self.dataset,) = plan.planner.datasets
 
     def batch(self, actors=1, runs=None, saved=None):
-        team = Team(InProcess(), runs or self.runs, DataHandle.of(self.dataset), actors, 99)
-        return Batch(team, saved)
+        data = DataHandle.of(self.dataset)
+        return Batch(WorkerGroup(InProcessPool(), runs or self.runs, data, actors, 99), saved)
 
     def records(self, actors=1, runs=None, saved=None):
         batch, records = self.batch(actors, runs, saved), {}

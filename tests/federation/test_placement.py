@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from fedcvr_ray.federation.exact_sum import add_updates
 from fedcvr_ray.federation.messages import EXACT_BELOW, GRID
-from fedcvr_ray.federation.placement import place
+from fedcvr_ray.federation.placement import institution_count, place
 
 ACTORS = st.sampled_from(["auto", "client"]) | st.integers(1, 12)
 
@@ -20,16 +20,17 @@ def test_every_client_is_placed_exactly_once(planned, clients, actors, cores, mo
     runs = planned(clients=clients, partition="quantity", rounds=1000).runs
     placement = place(runs, actors, cores, most)
     for run in runs:
-        shards = [load.shard for loads in placement.values() for load in loads if load.run is run]
+        shards = [shard for own in placement.values() for owner, shard, _ in own if owner is run]
         placed = sorted(client for shard in shards for client in range(shard.start, shard.stop))
         assert placed == list(range(run.layout.clients))
     if actors == "auto":
         assert len(placement) <= most
+    assert len(placement) <= institution_count(runs, actors, cores)
 
 
 def test_each_institution_has_its_own_actors_and_the_large_one_several(planned):
     placement = place(planned(seed=range(12)).runs, "auto", 2, 99)
-    sites = [{load.shard.site for load in loads} for loads in placement.values()]
+    sites = [{placed.shard.site for placed in own} for own in placement.values()]
     assert sorted(site for (site,) in sites) == [
         "cleveland", "framingham", "framingham", "hungarian", "long_beach_va", "switzerland",
     ]  # fmt: skip

@@ -1,4 +1,4 @@
-"""The worker beside the held-out rows. It scores weights, and makes the baselines' runs."""
+"""The worker that holds the test rows. It scores weights, and makes the baselines' runs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,15 +14,15 @@ if TYPE_CHECKING:
     from fedcvr_ray.baselines.run import BaselineResult
 
 
-class Examiner:
+class EvaluationWorker:
     def open(self, runs: Sequence[Run], description: Dataset, *sites: Site) -> None:
-        """Replaces the runs that it serves. The sites come apart, from the object store."""
+        """Replaces the runs that it serves. Each site comes from the object store."""
         self.dataset = replace(description, sites=sites)
         self.runs = {run.run_id: run for run in runs}
         self.evaluators: dict[str, Evaluator] = {}
 
     def score(self, histories: Mapping[str, Floats]) -> dict[str, Table | Failure]:
-        """The metrics of each row of weights, for each run."""
+        """Returns the metrics of each row of weights, for each run."""
 
         def scored(run_id: str) -> Table:
             return self._evaluator(run_id).score(histories[run_id])

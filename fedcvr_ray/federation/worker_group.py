@@ -1,0 +1,199 @@
+"""A driver's calls to the workers of a batch of runs. One call carries many runs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from fedcvr_ray.arrays import Floats, Table, stacked
+from fedcvr_ray.federation.messages import Failure, Reply, Request
+from fedcvr_ray.federation.placement import Actors, evaluation_worker_count, place
+from fedcvr_ray.federation.run import Run
+from fedcvr_ray.federation.workers import (
+    DataHandle,
+    Future,
+    LazyClass,
+    WorkerHandle,
+    WorkerPool,
+    gather,
+)
+
+if TYPE_CHECKING:
+    from fedcvr_ray.baselines.run import BaselineResult
+    from fedcvr_ray.evaluation.evaluator import Evaluation
+    from fedcvr_ray.federation.evaluation_worker import EvaluationWorker
+    from fedcvr_ray.federation.institution import Institution
+else:
+    EvaluationWorker = LazyClass("fedcvr_ray.federation.evaluation_worker", "EvaluationWorker")
+    Institution = LazyClass("fedcvr_ray.federation.institution", "Institution")
+
+Value = TypeVar("Value")
+
+
+class WorkerGroup:
+    """The institutions and evaluation workers of a batch. Callers name runs, not workers.
+
+    Runs do not wait for each other. Whenever a core is free, the idle institution with the most
+    work waiting gets all of it in one call. So small sites are called seldom, and the institutions
+    train some runs while the driver steps others.
+    """
+
+    def __init__(
+        self,
+        pool: WorkerPool,
+        runs: Sequence[Run],
+        data: DataHandle,
+        actors: Actors = 1,
+        most_actors: int = 1,
+    ) -> None:
+        self.pool, self.runs, self.data = pool, runs, data
+        federated = [run for run in runs if run.strategy]
+        self.placement = place(federated, actors, pool.cores, most_actors) if federated else {}
+        count = evaluation_worker_count(runs, pool.cores)
+        self._evaluated_by = {run.run_id: f"evaluation #{i % count}" for i, run in enumerate(runs)}
+        self._trained_by: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        """For each run, its institutions and the seconds that each spends on a round of it."""
+        for name, shards in self.placement.items():
+            for run, _, seconds in shards:
+                self._trained_by[run.run_id][name] += seconds
+        # One call more than the cores keeps them busy while the driver steps other runs. With a
+        # single run, it would only slow the calls that the round is waiting for.
+        self._most_calls = pool.cores + (pool.cores > 1 and len(federated) > 1)
+        self._waiting: dict[str, list[Request]] = defaultdict(list)
+        self._waiting_seconds: dict[str, float] = defaultdict(float)
+        self._running: dict[Future[list[Reply | Failure]], tuple[str, list[Request]]] = {}
+        self._replies: dict[str, list[Reply | Failure]] = defaultdict(list)
+
+    def _institution(self, name: str) -> "WorkerHandle[Institution]":
+        return WorkerHandle(self.pool, name)
+
+    def _evaluation_worker(self, name: str) -> "WorkerHandle[EvaluationWorker]":
+        return WorkerHandle(self.pool, name)
+
+    def open(self, client_states: Mapping[str, Floats]) -> dict[str, Failure]:
+        """Hands out the runs, with the clients' state of those that resume. Returns failures."""
+        evaluated = self._by_evaluation_worker({run.run_id: run for run in self.runs})
+        self.pool.start(
+            dict.fromkeys(self.placement, Institution) | dict.fromkeys(evaluated, EvaluationWorker)
+        )
+        description, sites = self.data.description, self.data.sites.values()
+
+        def calls() -> Iterator[Future[dict[str, Failure] | None]]:
+            for name in self.placement:
+                yield self._open_institution(name, client_states)
+            for name, runs in evaluated.items():
+                worker = self._evaluation_worker(name)
+                yield worker.submit(EvaluationWorker.open, [*runs.values()], description, *sites)
+
+        return _joined([failures or {} for failures in gather(self.pool, calls())])
+
+    def _open_institution(
+        self, name: str, client_states: Mapping[str, Floats]
+    ) -> Future[dict[str, Failure]]:
+        assignments = [
+            (run, shard, client_states[run.run_id][shard.start : shard.stop])
+            if run.run_id in client_states
+            else (run, shard, None)
+            for run, shard, _ in self.placement[name]
+        ]
+        sites = [self.data.sites[site] for site in {shard.site for _, shard, _ in assignments}]
+        schema = self.data.description.schema
+        return self._institution(name).submit(Institution.open, assignments, schema, *sites)
+
+    def ask(self, request: Request) -> None:
+        """Queues one round of a run. Its reply comes from `replies`."""
+        for name, seconds in self._trained_by[request.run_id].items():
+            self._waiting[name].append(request)
+            self._waiting_seconds[name] += seconds
+
+    def replies(self) -> Iterator[tuple[str, Reply | Failure]]:
+        """Yields each run's merged reply until none is owed. The caller may ask meanwhile."""
+        while self._fill_cores():
+            future = self.pool.first_done(list(self._running))
+            _, requests = self._running.pop(future)
+            for request, reply in zip(requests, future.result(), strict=True):
+                earlier = self._replies[request.run_id]
+                if len(earlier) + 1 < len(self._trained_by[request.run_id]):
+                    earlier.append(reply)
+                else:
+                    yield request.run_id, _merged(reply, self._replies.pop(request.run_id))
+
+    def _fill_cores(self) -> bool:
+        """Sends waiting requests to idle institutions. Returns whether any call is under way."""
+        while len(self._running) < self._most_calls:
+            busy = [name for name, _ in self._running.values()]
+            idle = [name for name in self._waiting if name not in busy]
+            if not idle:
+                break
+            name = max(idle, key=self._waiting_seconds.__getitem__)
+            del self._waiting_seconds[name]
+            requests = self._waiting.pop(name)
+            future = self._institution(name).submit(Institution.train, requests)
+            self._running[future] = name, requests
+        return bool(self._running)
+
+    def client_state(self, run_id: str) -> Floats:
+        """Returns what a run's clients keep between rounds, in the clients' order."""
+        institutions = map(self._institution, self._trained_by[run_id])
+        calls = (each.submit(Institution.client_state, run_id) for each in institutions)
+        parts = [part for parts in gather(self.pool, calls) for part in parts]
+        return np.concatenate([state for _, state in sorted(parts, key=lambda p: p[0].start)])
+
+    def partitions(self, run_ids: Sequence[str]) -> dict[str, Table]:
+        """Returns, for each run, how its sites are divided into clients."""
+        institutions = map(self._institution, self.placement)
+        calls = (each.submit(Institution.describe, run_ids) for each in institutions)
+        parts = [part for parts in gather(self.pool, calls) for part in parts]
+        tables: dict[str, list[Table]] = {run_id: [] for run_id in run_ids}
+        for run_id, _, table in sorted(parts, key=lambda part: part[1].start):
+            tables[run_id].append(table)
+        return {run_id: stacked(own) for run_id, own in tables.items()}
+
+    def score(self, histories: Mapping[str, Floats]) -> Callable[[], dict[str, Table | Failure]]:
+        """Starts to score each run's weights of many rounds. Call the result to wait for it."""
+        return self._evaluate(EvaluationWorker.score, histories)
+
+    def conclude(
+        self, finals: Mapping[str, Floats]
+    ) -> "Callable[[], dict[str, Evaluation | Failure]]":
+        """Starts to evaluate each run's final weights. Call the result to wait for it."""
+        return self._evaluate(EvaluationWorker.conclude, finals)
+
+    def _evaluate(
+        self,
+        method: "Callable[[EvaluationWorker, Mapping[str, Floats]], dict[str, Value]]",
+        weights: Mapping[str, Floats],
+    ) -> Callable[[], dict[str, Value]]:
+        futures = [
+            self._evaluation_worker(name).submit(method, own)
+            for name, own in self._by_evaluation_worker(weights).items()
+        ]
+        if futures and self.pool.cores == 1:
+            self.pool.first_done(futures)  # There is no second core to work in the background.
+        return lambda: _joined([future.result() for future in futures])
+
+    def baselines(self, run_ids: Sequence[str]) -> "list[BaselineResult | Failure]":
+        def calls() -> "Iterator[Future[BaselineResult | Failure]]":
+            for run_id in run_ids:
+                worker = self._evaluation_worker(self._evaluated_by[run_id])
+                yield worker.submit(EvaluationWorker.baseline, run_id)
+
+        return gather(self.pool, calls())
+
+    def _by_evaluation_worker(self, by_run: Mapping[str, Value]) -> dict[str, dict[str, Value]]:
+        shares: dict[str, dict[str, Value]] = defaultdict(dict)
+        for run_id, value in by_run.items():
+            shares[self._evaluated_by[run_id]][run_id] = value
+        return shares
+
+
+def _merged(total: Reply | Failure, others: list[Reply | Failure]) -> Reply | Failure:
+    for reply in others:
+        if isinstance(total, Reply):
+            total = total.merged(reply) if isinstance(reply, Reply) else reply
+    return total
+
+
+def _joined(parts: Sequence[Mapping[str, Value]]) -> dict[str, Value]:
+    return {key: value for part in parts for key, value in part.items()}

@@ -1,0 +1,79 @@
+"""Processes and memory follow the machine's cores and the data, not the number of sites."""
+
+import os
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from fedcvr_ray.distributed.capacity import this_machine
+from fedcvr_ray.distributed.connection import object_store_bytes
+from fedcvr_ray.results.folder import read_secret
+
+SCHEMA = """
+public = true
+label = { name = "ill", negative = [0], positive = [1] }
+features.dose = { centre = 0, scale = 1 }
+"""
+STUDY = """
+sites = "patients.csv"
+site_column = "hospital"
+schema = "schema.toml"
+strategy = ["fedavg", "scaffold"]
+sigma = 0.1
+rounds = 30
+"""
+
+
+def test_many_sites_share_as_many_actors_as_there_are_cores(desk, hashes, monkeypatch):
+    random = np.random.default_rng(0)
+    hospitals = np.repeat([f"h{number}" for number in range(150)], random.integers(8, 40, 150))
+    dose = random.standard_normal(len(hospitals))
+    ill = (dose + random.standard_normal(len(dose)) > 0).astype(int)
+    patients = pd.DataFrame({"hospital": hospitals, "dose": dose, "ill": ill})
+    patients.to_csv(desk.folder / "patients.csv", index=False)
+    desk.write("schema.toml", SCHEMA)
+    desk.write("study.toml", STUDY)
+    cores, actors = this_machine().cores, set()
+
+    def ended():
+        actors.update(desk.processes("ray::WorkerActor"))
+        return command.poll() is not None
+
+    command = desk.tune("study.toml", "--cpus", cores + 30, *desk.QUICK)
+    desk.wait(ended)
+
+    assert f"Using {cores} of the {cores + 30} cores" in desk.finish(command)
+    assert 2 <= len(actors) <= 2 * cores
+    monkeypatch.setattr(
+        "fedcvr_ray.workflow.in_process.read_secret", lambda _: read_secret(desk.out)
+    )
+    assert hashes(desk.runs()) == hashes(desk.in_process("study.toml"))
+
+
+def test_only_oversubscribing_gives_more_cores_than_the_machine_has():
+    too_many = os.cpu_count() + 1
+
+    assert this_machine(1).cores == 1
+    assert this_machine(too_many).cores == this_machine().cores < too_many
+    assert this_machine(too_many, oversubscribe=True).cores == too_many
+
+
+@pytest.mark.parametrize("platform", ["darwin", "linux"])
+@pytest.mark.parametrize("data_bytes", [10**5, 30 * 10**9])
+def test_ray_accepts_the_object_store_on_a_large_machine(
+    platform, data_bytes, monkeypatch, tmp_path
+):
+    """Ray's own check decides, on a Mac and in a container with Docker's 64 MiB of /dev/shm."""
+    from ray._private.services import determine_plasma_store_config
+
+    memory = 512 * 2**30
+    monkeypatch.setattr("ray._common.utils.get_system_memory", lambda: memory)
+    monkeypatch.setattr("ray._private.utils.get_shared_memory_bytes", lambda: 64 * 2**20)
+    monkeypatch.setattr(sys, "platform", platform)
+    size = object_store_bytes(data_bytes, memory)
+
+    assert determine_plasma_store_config(size, str(tmp_path))[2] == size
+    with pytest.raises(ValueError, match="exceeds"):
+        determine_plasma_store_config(memory // 8, str(tmp_path))
