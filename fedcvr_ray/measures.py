@@ -2,6 +2,9 @@
 
 from typing import Literal
 
+FEWEST_PEOPLE = 5
+"""What is shared shows no count, code or figure that rests on fewer people than this."""
+
 Metric = Literal[
     "auc", "site_auc", "worst_site_auc", "auprc", "f1",
     "precision", "recall", "accuracy", "site_accuracy", "brier",

@@ -36,6 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--positive", nargs="+", default=[], metavar="VALUE", help="the label's positive values"
     )
     schema.add_argument(
+        "--patient",
+        metavar="COLUMN",
+        help="the column that says which rows are one person (default: by name, if it repeats)",
+    )
+    schema.add_argument(
         "--public",
         action="store_true",
         help="state that the drafted codes and rounded centres and scales may be known to anyone; "
@@ -53,7 +58,7 @@ def main(args: argparse.Namespace) -> int:
 
 def _check(args: argparse.Namespace) -> None:
     from fedcvr_ray.datasets.loading import load_dataset
-    from fedcvr_ray.datasets.reading.checks import site_summary
+    from fedcvr_ray.datasets.reading.checks import patient_notes, site_summary
 
     sites = args.path
     if units := given_units(args):
@@ -66,6 +71,7 @@ def _check(args: argparse.Namespace) -> None:
         print("\n\n".join(map(_described, summaries)))
     shown = {warning for summary in summaries for warning in summary["warnings"]}
     notes = [warning for warning in dataset.warnings if warning not in shown]
+    notes += patient_notes(dataset)
     if not dataset.schema.public:
         notes.append("The schema is not marked public = true, so runs will have no guarantee.")
     for note in notes:
@@ -79,6 +85,7 @@ def _described(summary: dict[str, Any]) -> str:
         if count and name not in summary["absent"]
     ]
     details = [
+        ("patients", f"{summary['patients']:,}" if summary["patients"] else ""),
         ("gaps", ", ".join(gaps) or "none"),
         ("absent", ", ".join(summary["absent"])),
         ("ignored", ", ".join(summary["ignored"])),
@@ -97,7 +104,9 @@ def _described(summary: dict[str, Any]) -> str:
 def _draft(args: argparse.Namespace) -> None:
     from fedcvr_ray.datasets.reading.drafting import draft_schema
 
-    draft = draft_schema(args.paths, args.label, args.positive, args.site_column, args.public)
+    draft = draft_schema(
+        args.paths, args.label, args.positive, args.site_column, args.public, args.patient
+    )
     if args.out is None:
         print(draft.text, end="")
     else:

@@ -1,23 +1,32 @@
 """The `sites` setting, in any of its forms, as a checked dataset."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from fedcvr_ray.arrays import Floats
+from fedcvr_ray.arrays import Floats, Integers
 from fedcvr_ray.datasets.flamby import as_flamby
 from fedcvr_ray.datasets.reading.checks import near_misses, site_warnings, unit_mix_ups
 from fedcvr_ray.datasets.reading.files import files_in
 from fedcvr_ray.datasets.reading.formats import Source, read_sheet
-from fedcvr_ray.datasets.reading.rows import read_rows
+from fedcvr_ray.datasets.reading.identifiers import (
+    MAX_SITES,
+    distinct_by_site,
+    ranks,
+    read_patients,
+    read_sites,
+    repeating_identifiers,
+)
+from fedcvr_ray.datasets.reading.rows import Reading, one_class_error, read_rows
 from fedcvr_ray.datasets.reading.schema_file import BUNDLED, load_schema
+from fedcvr_ray.datasets.reading.sheet import Sheet
 from fedcvr_ray.datasets.schema import Schema, name_key
 from fedcvr_ray.datasets.sites import Dataset, Site, make_site
 from fedcvr_ray.datasets.synthetic_sites import synthetic_dataset
@@ -33,7 +42,16 @@ CREDITS = {
     "UCI Heart Disease (doi 10.24432/C52P4X, CC BY 4.0), collected by Andras Janosi, "
     "William Steinbrunn, Matthias Pfisterer and Robert Detrano.",
 )
-MAX_SITES = 1000
+
+
+@dataclass(frozen=True)
+class _File:
+    """What is kept of one file or DataFrame until all of them have been read."""
+
+    read: Reading
+    patients: pa.ChunkedArray | None
+    repeating: str | None
+    warnings: list[str]
 
 
 def load_dataset(
@@ -75,8 +93,8 @@ def read_for_prediction(
     schema = load_schema(schema)
     sheet = read_sheet(path, dict(schema.spellings))
     read = read_rows(sheet, schema, units or {}, labelled=False)
-    if doubt := next(near_misses(read.absent, read.ignored), None):
-        raise InputError(f"{sheet.place}: {doubt} If not, remove the column.")
+    if doubts := near_misses(read.absent, read.ignored):
+        raise InputError(f"{sheet.place}: {doubts[0]} If not, remove the column.")
     for name, _, doubt in unit_mix_ups(read.values, schema):
         if name not in (units or {}):
             raise InputError(f"{sheet.place}: {doubt} Convert them to the schema's unit.")
@@ -100,9 +118,7 @@ def _from_source(source: Source, schema: Schema, site_column: str | None) -> Dat
             raise InputError(f"sites: there is no file or folder {source}.{hint}")
     if site_column is None:
         return _from_table({source.stem if isinstance(source, Path) else "site": source}, schema)
-    sites = _divide(source, schema, site_column)
-    warnings = [doubt for site in sites for doubt in site_warnings(site, schema)]
-    return Dataset(schema, sites, warnings=warnings)
+    return _divide(source, schema, site_column)
 
 
 def _from_folder(folder: Path, schema: Schema) -> Dataset:
@@ -122,7 +138,7 @@ def _from_folder(folder: Path, schema: Schema) -> Dataset:
 def _from_table(table: Mapping[str, Any], schema: Schema) -> Dataset:
     if not 0 < len(table) <= MAX_SITES:
         raise InputError(f"sites names {len(table):,} sites. Give 1 to {MAX_SITES:,}.")
-    sites, bundled, warnings = [], [], []
+    sites, files, bundled, warnings = [], [], [], []
     for key, entry in table.items():
         name = str(key)
         is_bundled = isinstance(entry, str) and entry == "bundled"
@@ -132,14 +148,14 @@ def _from_table(table: Mapping[str, Any], schema: Schema) -> Dataset:
         else:
             source, units = _own_source(name, entry)
         sheet = read_sheet(source, dict(schema.spellings), f"the DataFrame of {name}")
-        read = read_rows(sheet, schema, units)
+        files.append(_read_file(sheet, schema, units, np.zeros(sheet.rows, np.int64)))
+        read = files[-1].read
         sites.append(make_site(name, read.values, read.labels, schema, read.absent, read.ignored))
         if not is_bundled:
             warnings += site_warnings(sites[-1], schema)
-        if sheet.title_rows:
-            warnings.append(f"{name}: the first {sheet.title_rows} row(s) were taken for a title.")
     credits = list(dict.fromkeys(CREDITS[name] for name in bundled))
-    return Dataset(schema, tuple(sites), len(bundled) == len(sites), credits, warnings)
+    dataset = _assemble(schema, sites, files, warnings)
+    return replace(dataset, public=len(bundled) == len(sites), credits=credits)
 
 
 def _bundled_path(name: str) -> Source:
@@ -162,31 +178,69 @@ def _own_source(name: str, entry: Any) -> tuple[Source, dict[str, str]]:
     return source, dict(units)
 
 
-def _divide(source: Source, schema: Schema, site_column: str) -> tuple[Site, ...]:
+def _divide(source: Source, schema: Schema, site_column: str) -> Dataset:
     """One site for each value of a column, in alphabetical order, like the files of a folder."""
     if name_key(site_column) in dict(schema.spellings):
         raise InputError(f"site_column = {site_column!r} is in the schema too. Remove it there.")
     sheet = read_sheet(source, {*dict(schema.spellings), name_key(site_column)})
-    position = sheet.find(site_column)
-    column = sheet.columns[position].cast(pa.string())
-    if column.null_count:
-        row = int(column.is_null().to_numpy().argmax())
-        raise sheet.cell_error(row, position, "the cell is empty. Give every row its site.")
-    names = sorted(column.unique().to_pylist(), key=str.casefold)
-    if len(names) > MAX_SITES:
-        raise InputError(
-            f"{sheet.place}: the column {site_column} names {len(names):,} sites; the limit is "
-            f"{MAX_SITES:,}. Check that it is the right column."
+    names, owners = read_sites(sheet, site_column)
+    file = _read_file(sheet, schema, {}, owners, site_column)
+    read, order = file.read, np.argsort(owners, kind="stable")
+    ignored = tuple(name for name in read.ignored if name_key(name) != name_key(site_column))
+    # All rows are scaled in one call, since a call for each of hundreds of sites is slow.
+    whole = make_site("", read.values[order], read.labels[order], schema, read.absent, ignored)
+    bounds = pairwise([0, *np.cumsum(np.bincount(owners))])
+    sites = [
+        replace(
+            whole,
+            name=name,
+            values=whole.values[start:end],
+            features=whole.features[start:end],
+            labels=whole.labels[start:end],
         )
-    owners = pc.index_in(column, pa.array(names)).to_numpy()
-    for i in range(1, len(names)):
-        if names[i].casefold() == names[i - 1].casefold():
-            fault = f"{names[i]!r} is also spelled in another letter case. Spell each site one way."
-            raise sheet.cell_error(int((owners == i).argmax()), position, fault)
-    read = read_rows(sheet, schema, {})
-    ignored = tuple(name for name in read.ignored if name != sheet.names[position])
-    groups = np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners))[:-1])
-    return tuple(
-        make_site(name, read.values[rows], read.labels[rows], schema, read.absent, ignored)
-        for name, rows in zip(names, groups, strict=True)
+        for name, (start, end) in zip(names, bounds, strict=True)
+    ]
+    if file.patients is not None:
+        file = replace(file, patients=file.patients.take(order))
+    warnings = [doubt for site in sites for doubt in site_warnings(site, schema)]
+    return _assemble(schema, sites, [file], warnings)
+
+
+def _read_file(
+    sheet: Sheet, schema: Schema, units: Mapping[str, str], owners: Integers, *explained: str
+) -> _File:
+    """`owners` numbers each row's site. The `explained` columns do not identify a person."""
+    read = read_rows(sheet, schema, units)
+    warnings = list(read.wild_cells)
+    if sheet.title_rows:
+        warnings.append(
+            f"{sheet.place}: the first {sheet.title_rows} row(s) were taken for a title."
+        )
+    if schema.patient:
+        return _File(read, read_patients(sheet, schema.patient, schema.missing), None, warnings)
+    explained += (*schema.not_patient, schema.label.name, *schema.label.other_names)
+    repeating = repeating_identifiers(sheet, owners, explained, schema.missing)
+    return _File(read, None, next(repeating, None), warnings)
+
+
+def _assemble(
+    schema: Schema, sites: list[Site], files: list[_File], warnings: list[str]
+) -> Dataset:
+    """Adds what depends on all sites together. The files' rows are in the order of the sites'."""
+    first = sites[0].labels[0]
+    if all((site.labels == first).all() for site in sites):
+        held = sorted({value for file in files for value in file.read.only_class})
+        raise one_class_error(schema, bool(first), held)
+    if columns := [file.patients for file in files if file.patients is not None]:
+        sizes = [len(site.labels) for site in sites]
+        patients = ranks(columns)
+        if schema.patient_per_site:
+            patients = distinct_by_site(patients, np.repeat(np.arange(len(sites)), sizes))
+        parts = np.split(patients, np.cumsum(sizes)[:-1])
+        sites = [replace(site, patients=part) for site, part in zip(sites, parts, strict=True)]
+    return Dataset(
+        schema,
+        tuple(sites),
+        warnings=[warning for file in files for warning in file.warnings] + warnings,
+        repeating_identifier=next(filter(None, (file.repeating for file in files)), None),
     )

@@ -111,6 +111,7 @@ def test_the_recoded_copy_is_refused_with_its_codes(cleveland):
 
 
 HEADER, ROW = "age,sex,trestbps,chol,num\n", "61,1,137,244,0\n"
+ILL = "58,0,141,230,1\n"
 
 
 @pytest.mark.parametrize(
@@ -180,7 +181,7 @@ def test_bad_sites_are_refused(sites, message):
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)
-@given(st.sampled_from(["", HEADER, HEADER + ROW]), st.text('01.,;" \n\r\t-e?é', max_size=30))
+@given(st.sampled_from(["", HEADER, HEADER + ROW + ILL]), st.text('01.,;" \n\r\t-e?é', max_size=30))
 def test_any_text_is_read_whole_or_refused(tmp_path_factory, start, rest):
     path = tmp_path_factory.getbasetemp() / "fuzzed.csv"
     path.write_bytes((start + rest).encode())

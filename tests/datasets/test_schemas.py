@@ -10,6 +10,7 @@ from sklearn.datasets import load_breast_cancer
 from fedcvr_ray.cli import data
 from fedcvr_ray.datasets.loading import load_dataset
 from fedcvr_ray.datasets.reading.schema_file import load_schema, parse_schema, schema_text
+from fedcvr_ray.datasets.scaling import measurements
 from fedcvr_ray.errors import InputError
 
 EXAMPLE = Path(__file__).parents[2] / "data" / "example-schema.toml"
@@ -46,6 +47,14 @@ def test_a_label_may_be_a_threshold():
     assert site.labels.tolist() == [0, 0, 1]
 
 
+def test_limits_apply_after_gaps_and_stand_ins():
+    keys = "limits = [1, 5]\nnot_measured = [0]\nstand_in = 'z'"
+    schema = parse_schema(f"{LABEL}[features.x]\n{keys}")
+    raw = np.array([[-3, 2], [0, 2], [4, 2], [9, 2], [np.nan, 7]], np.float32)
+    np.testing.assert_equal(measurements(raw, schema, "fixed")[:, 0], [1, np.nan, 4, 5, np.nan])
+    np.testing.assert_equal(measurements(raw, schema, "site")[:, 0], [1, 1, 4, 5, 5])
+
+
 def test_a_written_schema_reads_back():
     for schema in (load_schema(), load_schema(EXAMPLE), load_dataset("flamby").schema):
         assert repr(parse_schema(schema_text(schema))) == repr(schema)
@@ -66,6 +75,10 @@ def test_a_written_schema_reads_back():
         (LABEL + "[features.x]\nother_names = ['Y']", "same column name"),
         (LABEL + "positive = [1]\n[features.x]", "or else the number"),
         ("public = 'yes'\n" + LABEL + "[features.x]", "true or false"),
+        ("patient = 'X'\n" + LABEL + "[features.x]", "cannot be a feature"),
+        ("patient_per_site = true\n" + LABEL + "[features.x]", "needs `patient`"),
+        (LABEL + "[features.x]\nlimits = [2, 1]", "low below high"),
+        (LABEL + "[features.x]\nother = true", 'needs kind = "category"'),
         ("age = 'z'\n" + LABEL + "[features.x]", "must name a feature"),
     ],
 )
@@ -94,7 +107,7 @@ def test_a_draft_scales_the_breast_cancer_data(public, tmp_path):
 def test_a_draft_leaves_out_identifiers_and_asks_what_is_positive(saved, capsys):
     rows = [
         f"{i},Patient {i},{'ab'[i % 2]},{i - 9 * (i == 0)},{['dead', 'alive'][i > 2]}"
-        for i in range(9)
+        for i in range(12)
     ]
     path = saved("\n".join(["PatientID,name,ward,dose,state", *rows]))
     with pytest.raises(InputError, match="--positive"):
@@ -102,7 +115,14 @@ def test_a_draft_leaves_out_identifiers_and_asks_what_is_positive(saved, capsys)
     fedcvr_data("schema", path, "--positive", "Dead")
     schema = parse_schema(capsys.readouterr().out)
     assert list(schema.features) == ["ward", "dose"]
-    assert schema.features["dose"].missing == (-9,) and schema.label.positive == ("dead",)
+    assert schema.features["dose"].missing[0] == -9 and schema.label.positive == ("dead",)
+
+
+def test_check_counts_patients(saved, capsys):
+    path = saved("pid,x,y\n" + "".join(f"{i // 2},{i % 3},{i % 2}\n" for i in range(8)))
+    for keys, said in (("", 'Set patient = "pid"'), ("patient = 'pid'\n", "patients    4")):
+        fedcvr_data("check", path, "--schema", saved(keys + LABEL + "[features.x]", "s.toml"))
+        assert said in "".join(capsys.readouterr())
 
 
 def test_check_reports_what_was_read(cleveland, saved, capsys):

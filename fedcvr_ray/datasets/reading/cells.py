@@ -100,8 +100,9 @@ def _plain_numbers(column: pa.ChunkedArray, gaps: list[str]) -> Numbers | None:
     if pa.types.is_string(column.type):
         column = pc.if_else(pc.is_in(column, pa.array(gaps, pa.string())), None, column)
     try:
-        column[:100].cast(pa.float64())  # Arrow is slow to fail on a long column
-        return Numbers(column.cast(pa.float64()).to_numpy(), np.zeros(len(column), bool))
+        column[:100].cast(pa.float64(), safe=False)  # Arrow is slow to fail on a long column
+        values = column.cast(pa.float64(), safe=False).to_numpy()
+        return Numbers(values, np.zeros(len(column), bool))
     except pa.ArrowInvalid:
         return None
 

@@ -1,32 +1,37 @@
 """A first schema for a user's files, for them to read and correct."""
 
-import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from fedcvr_ray.arrays import Doubles
-from fedcvr_ray.datasets.reading.cells import TRUTH_WORDS, read_numbers
+from fedcvr_ray.arrays import Integers
+from fedcvr_ray.datasets.reading.checks import recurring_note, unexplained_note
+from fedcvr_ray.datasets.reading.drafted_columns import Column, draft_feature, draft_label
 from fedcvr_ray.datasets.reading.files import files_in
 from fedcvr_ray.datasets.reading.formats import read_sheet
+from fedcvr_ray.datasets.reading.identifiers import (
+    distinct_by_site,
+    identifiers,
+    looks_like_identifier,
+    person_rank,
+    ranks,
+    read_patients,
+    read_sites,
+    repeating_identifiers,
+)
 from fedcvr_ray.datasets.reading.rows import read_rows
 from fedcvr_ray.datasets.reading.schema_file import parse_schema, schema_text
 from fedcvr_ray.datasets.reading.sheet import Sheet
-from fedcvr_ray.datasets.schema import LARGEST, Feature, Label, Schema, Value, name_key, spelled
+from fedcvr_ray.datasets.schema import Feature, Label, Schema, name_key, spelled
 from fedcvr_ray.errors import InputError, suggestion
+from fedcvr_ray.measures import FEWEST_PEOPLE
 
 LABEL_NAMES = ("label", "target", "outcome", "diagnosis", "class", "event", "y", "num")
-POSITIVE_WORDS = {"positive", "pos", "y", "malignant", "m", "present", "presence"}
-GAP_CODES = (-9.0, -99.0, -999.0, -9999.0)
-MAX_CATEGORIES = 20
-_IDENTIFIER = re.compile(
-    r"(?i:|unnamed: \d+|index|__index_level_\d+__|mrn|(.*[ _.-])?id)|.*[a-z]I[dD]"
-)
+_ROW_NUMBER = re.compile(r"|unnamed: \d+|index|__index_level_\d+__", re.IGNORECASE)
 
 PREFACE = """\
 # Drafted by `fedcvr data schema`. Check each kind and the label; docs/data.md lists the keys.
@@ -42,17 +47,35 @@ class Draft:
 
 
 @dataclass(frozen=True)
-class _Column:
-    """One column's cells from every file, gaps left out."""
+class _Rows:
+    """The rows of all files, one file after another."""
 
-    name: str
-    numbers: Doubles
-    words: list[str]
-    word_cells: int
+    sheets: list[Sheet]
+    sites: Integers
+    """A number for each row's site."""
 
-    @property
-    def distinct(self) -> list[Value]:
-        return [*np.unique(self.numbers).tolist(), *self.words]
+    def cells(self, name: str) -> list[pa.ChunkedArray]:
+        """Each file's column of this name. A file without it has an empty cell in each row."""
+        return [
+            sheet.columns[sheet.find(name)]
+            if name_key(name) in sheet.keys
+            else pa.chunked_array([pa.nulls(sheet.rows, pa.string())])
+            for sheet in self.sheets
+        ]
+
+    def by_file(self, values: Integers) -> list[Integers]:
+        return np.split(values, np.cumsum([sheet.rows for sheet in self.sheets])[:-1])
+
+    def column(self, name: str, people: Integers) -> Column:
+        return Column.of(name, list(zip(self.cells(name), self.by_file(people), strict=True)))
+
+    def people(self, name: str) -> tuple[Integers, np.ndarray]:
+        """A number for the identifier in each row of this column, and whether the row has one."""
+        parts = [identifiers(cells) for cells in self.cells(name)]
+        return ranks(parts), np.concatenate([part.is_valid().to_numpy() for part in parts])
+
+    def is_identifier(self, name: str) -> bool:
+        return any(looks_like_identifier(name, cells) for cells in self.cells(name))
 
 
 def draft_schema(
@@ -61,109 +84,132 @@ def draft_schema(
     positive: Sequence[str] = (),
     site_column: str | None = None,
     public: bool = False,
+    patient: str | None = None,
 ) -> Draft:
-    files = [file for path in paths for file in (files_in(path)[0] if path.is_dir() else [path])]
-    sheets = [read_sheet(file) for file in files]
+    rows = _read(paths, site_column)
+    place = rows.sheets[0].place
     names: dict[str, str] = {}
-    for sheet in sheets:
-        if site_column:
-            sheet.find(site_column)
+    for sheet in rows.sheets:
         names |= {name_key(name): name for name in sheet.names if name_key(name) not in names}
-    names.pop(name_key(site_column or ""), None)
-    label_key = _label_key(names, label, sheets[0].place)
-    rule = _draft_label(_gather(names.pop(label_key), sheets), positive)
-    shown = ", ".join(spelled(value) for value in rule.positive)
-    notes, features = [f"The label is {rule.name}, positive where it is {shown}."], {}
-    for name in names.values():
-        if _IDENTIFIER.fullmatch(name):
-            notes.append(f"Left out {name}: it looks like an identifier.")
-        elif feature := _draft_feature(_gather(name, sheets)):
-            features[name] = feature
-            notes += [f"Took {spelled(code)} in {name} for a gap." for code in feature.missing]
-        else:
-            notes.append(f"Left out {name}: it is empty, constant or free text.")
+    if patient is not None:
+        patient = _take(names, patient, "patient", place)
+    if site_column:
+        names.pop(name_key(site_column), None)
+    if label is None:
+        usual = (names[key] for key in LABEL_NAMES if key in names)
+        label = next(usual, [*names.values()][-1] if names else "")
+    label = _take(names, label, "label", place)
+    if patient is None and (patient := _find_patient(rows, list(names.values()))):
+        del names[name_key(patient)]
+
+    people = np.arange(len(rows.sites)) if patient is None else rows.people(patient)[0]
+    labels = rows.column(label, people)
+    rule = draft_label(labels, positive)
+    features, feature_notes = _draft_features(rows, list(names.values()), people)
+    unlisted = bool(positive) and len(rule.positive + rule.negative) < labels.distinct
+    notes = [
+        *_label_notes(rule, unlisted),
+        *(_patient_notes(rows, patient) if patient else _identifier_notes(rows, label)),
+        *feature_notes,
+    ]
     if not features:
-        raise InputError(f"{sheets[0].place} has no column that can be a feature. Add some.")
+        raise InputError(
+            "\n".join([f"{place} has no column that can be a feature. Add some.", *feature_notes])
+        )
     sex, age = (
         next(
             (n for n, f in features.items() if name_key(n) in keys and bool(f.codes) == coded), None
         )
         for keys, coded in ((("sex", "gender"), True), (("age",), False))
     )
-    text = PREFACE + schema_text(Schema(rule, features, public, sex=sex, age=age))
+    text = PREFACE + schema_text(Schema(rule, features, public, sex=sex, age=age, patient=patient))
     schema = parse_schema(text, "the drafted schema")
-    for sheet in sheets:
-        read_rows(sheet, schema, {})
-    return Draft(text, notes)
+    for sheet in rows.sheets:
+        notes += read_rows(sheet, schema, {}, labelled=False).wild_cells
+    return Draft(text, notes + _refusals(rows.sheets, schema))
 
 
-def _label_key(names: dict[str, str], label: str | None, place: str) -> str:
-    if label is None and names:
-        return next((key for key in LABEL_NAMES if key in names), list(names)[-1])
-    if label is None or name_key(label) not in names:
-        hint = suggestion(label or "", names.values()) or " Give --label one of its columns."
-        raise InputError(f"{place} has no label column {label!r}.{hint}")
-    return name_key(label)
+def _read(paths: Sequence[Path], site_column: str | None) -> _Rows:
+    files = [file for path in paths for file in (files_in(path)[0] if path.is_dir() else [path])]
+    sheets = [read_sheet(file) for file in files]
+    if not site_column:
+        return _Rows(sheets, np.repeat(np.arange(len(sheets)), [sheet.rows for sheet in sheets]))
+    read = (read_sites(sheet, site_column) for sheet in sheets)
+    sites = [pa.array(names).take(owners) for names, owners in read]
+    return _Rows(sheets, ranks([pa.chunked_array(sites)]))
 
 
-def _gather(name: str, sheets: list[Sheet]) -> _Column:
-    numbers, words, word_cells = [], set(), 0
-    for sheet in sheets:
-        if name_key(name) in sheet.keys:
-            column = sheet.columns[sheet.find(name)]
-            read = read_numbers(column, {})
-            numbers.append(read.values[abs(read.values) <= LARGEST])
-            word_cells += int(read.unreadable.sum())
-            text = column.filter(read.unreadable).cast(pa.string())
-            words |= set(pc.utf8_lower(text).unique()[: MAX_CATEGORIES + 1].to_pylist())
-    return _Column(name, np.concatenate(numbers), sorted(words), word_cells)
+def _take(names: dict[str, str], name: str, role: str, place: str) -> str:
+    """Removes a column from `names`, and returns its name as the file spells it."""
+    if not name or name_key(name) not in names:
+        hint = suggestion(name, names.values()) or f" Give --{role} one of its columns."
+        raise InputError(f"{place} has no {role} column {name!r}.{hint}")
+    return names.pop(name_key(name))
 
 
-def _draft_label(column: _Column, asked: Sequence[str]) -> Label:
-    values = column.distinct
-    if not asked and {TRUTH_WORDS.get(str(value), value) for value in values} == {0, 1}:
-        return Label(column.name, negative=(0.0,), positive=(1.0,))
-    if not 2 <= len(values) <= (MAX_CATEGORIES if asked else 2):
-        raise InputError(
-            f"The label {column.name} has {len(values):,} distinct values where 2 are expected. "
-            "Name the label with --label, or list its positive values with --positive."
-        )
-    if asked:
-        wanted = {value.strip().lower() for value in asked}
-        positive = [value for value in values if spelled(value) in wanted]
-    elif not column.words:
-        positive = values[1:]
-    else:
-        positive = [v for v in values if v in POSITIVE_WORDS]
-    if len(positive) != max(len(asked), 1) or len(positive) == len(values):
-        raise InputError(
-            f"The label {column.name} has the values {', '.join(map(spelled, values))}. "
-            "Say which of them are positive with --positive."
-        )
-    negative = tuple(value for value in values if value not in positive)
-    return Label(column.name, negative=negative, positive=tuple(positive))
+def _find_patient(rows: _Rows, names: list[str]) -> str | None:
+    """The repeating identifier whose name most surely means a person, then the coarsest."""
+    candidates = []
+    for name in names:
+        if (rank := person_rank(name)) is not None and rows.is_identifier(name):
+            people, given = rows.people(name)
+            if (count := len(np.unique(people[given]))) < given.sum():
+                candidates.append((rank, count, name))
+    return min(candidates)[2] if candidates else None
 
 
-def _draft_feature(column: _Column) -> Feature | None:
-    values = column.distinct
-    if len(values) < 2:
-        return None
-    if set(values) <= {0, 1, *TRUTH_WORDS}:
-        return Feature("code", codes=(0.0, 1.0), centre=0.5, scale=0.5)
-    if column.word_cells > len(column.numbers) / 4:
-        # Words that hardly repeat are names or notes, and must not be copied into the schema.
-        if len(values) > min(MAX_CATEGORIES, (column.word_cells + len(column.numbers)) / 2):
-            return None
-        return Feature("category", codes=tuple(map(spelled, values)), centre=0.5, scale=0.5)
-    numbers = column.numbers
-    missing: tuple[float, ...] = ()
-    if (lowest := float(numbers.min())) in GAP_CODES and not (numbers[numbers > lowest] < 0).any():
-        numbers, missing = numbers[numbers > lowest], (lowest,)
-    # Coarse on purpose: the scale keeps one digit, and the centre no finer a digit than that.
-    scale = (
-        float(f"{max(numbers.std(), 1 / LARGEST):.0e}")
-        if numbers.size > 1 and np.ptp(numbers)
-        else 1.0
-    )
-    centre = round(float(numbers.mean()), -math.floor(math.log10(scale))) if numbers.size else 0.0
-    return Feature(missing=missing, centre=centre + 0.0, scale=scale)
+def _draft_features(
+    rows: _Rows, names: list[str], people: Integers
+) -> tuple[dict[str, Feature], list[str]]:
+    features, notes = {}, []
+    for name in names:
+        if _ROW_NUMBER.fullmatch(name) or rows.is_identifier(name):
+            notes.append(f"Left out {name}: it looks like an identifier.")
+        elif isinstance(feature := draft_feature(rows.column(name, people)), str):
+            notes.append(f"Left out {name}: {feature}.")
+        else:
+            features[name] = feature
+            if gaps := ", ".join(map(spelled, feature.missing)):
+                notes.append(f"Took {gaps} in {name} for a gap.")
+            if feature.other:
+                notes.append(
+                    f"Pooled the values of {name} that fewer than {FEWEST_PEOPLE} people have."
+                )
+    return features, notes
+
+
+def _label_notes(rule: Label, unlisted: bool) -> Iterator[str]:
+    positive, negative = (", ".join(map(spelled, side)) for side in (rule.positive, rule.negative))
+    yield f"The label is {rule.name}. Positive: {positive}. Negative: {negative}."
+    if len(rule.negative) > 1:
+        yield "If one of the negative values means unknown, remove its rows from the files."
+    if unlisted:
+        yield f"Values of {rule.name} that fewer than {FEWEST_PEOPLE} people have are not listed."
+
+
+def _patient_notes(rows: _Rows, patient: str) -> Iterator[str]:
+    yield f"Rows with the same {patient} are one patient. If that is wrong, use --patient."
+    people, given = rows.people(patient)
+    if len(np.unique(distinct_by_site(people, rows.sites)[given])) > len(np.unique(people[given])):
+        yield recurring_note(patient)
+
+
+def _identifier_notes(rows: _Rows, label: str) -> list[str]:
+    repeating = [
+        name
+        for sheet, sites in zip(rows.sheets, rows.by_file(rows.sites), strict=True)
+        for name in repeating_identifiers(sheet, sites, [label])
+    ]
+    return [unexplained_note(name) for name in dict.fromkeys(repeating)]
+
+
+def _refusals(sheets: list[Sheet], schema: Schema) -> list[str]:
+    """The first label or patient that training will refuse, which need not stop the draft."""
+    try:
+        for sheet in sheets:
+            read_rows(sheet, schema, {})
+            if schema.patient:
+                read_patients(sheet, schema.patient)
+    except InputError as error:
+        return [f"Mend this before training: {error}"]
+    return []

@@ -28,6 +28,9 @@ from fedcvr_ray.errors import InputError
 MAX_EXCEL_BYTES = 200_000_000
 """Unpacked. Excel is read cell by cell, some hundred times slower than text."""
 
+# Without these types, pandas turns integers with gaps into floats.
+_LONG_INTEGERS = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
+
 Source: TypeAlias = str | Path | pd.DataFrame
 
 
@@ -54,7 +57,9 @@ def _from_frame(frame: pd.DataFrame, place: str) -> Sheet:
 
 
 def _from_series(series: pd.Series) -> pa.ChunkedArray:
-    if series.dtype.kind in "biuf":
+    if series.dtype.kind in "iu":  # as float64, a long identifier would lose digits
+        return pa.chunked_array(pa.array(series.convert_dtypes()))
+    if series.dtype.kind in "bf":
         numbers = series.to_numpy("float64", na_value=float("nan"))
         return pa.chunked_array([pa.array(numbers, from_pandas=True)])
     return trimmed(pa.chunked_array(pa.array(series.astype("string"))).cast(pa.string()))
@@ -67,7 +72,7 @@ def _read_parquet(path: Path) -> Sheet:
     try:
         with files.reading(path), pyarrow.parquet.ParquetFile(pa.OSFile(str(path))) as file:
             check_size(str(path), file.metadata.num_rows, file.metadata.num_columns)
-            frame = file.read().to_pandas(ignore_metadata=True)
+            frame = file.read().to_pandas(ignore_metadata=True, types_mapper=_LONG_INTEGERS.get)
     except pa.ArrowException:
         raise InputError(f"{path} is not a Parquet file, or is damaged. Save it again.") from None
     return _from_frame(frame, str(path))

@@ -1,10 +1,11 @@
 """A sheet read through a schema: columns matched by name, and every cell checked."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from fedcvr_ray.arrays import Doubles, Floats
@@ -17,9 +18,10 @@ from fedcvr_ray.datasets.reading.cells import (
 from fedcvr_ray.datasets.reading.sheet import Sheet
 from fedcvr_ray.datasets.schema import LARGEST, OTHER, Feature, Schema, Value, name_key, spelled
 from fedcvr_ray.errors import InputError, suggestion
+from fedcvr_ray.measures import FEWEST_PEOPLE
 
-COMMON_VALUE_ROWS = 5
-"""A wrong code this frequent says how the file is coded, and nothing about one patient."""
+WILD_SCALES = 20
+"""A number further than this many scales from its centre is probably a mistake."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,10 @@ class Reading:
     labels: Floats
     absent: tuple[str, ...]
     ignored: tuple[str, ...]
+    wild_cells: list[str]
+    """A sentence for each feature with wild numbers, which names the cell of the wildest."""
+    only_class: list[str]
+    """If every row has the same class, the common values of the label's column."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,8 @@ def read_rows(
     raw = np.full((sheet.rows, len(schema.columns)), np.nan, np.float32)
     labels = np.empty(0, np.float32)
     faults, with_commas = [], []
+    wild_cells: list[str] = []
+    only_class = []
     for position, (name, feature) in enumerate(schema.columns.items()):
         if name in found:
             column, missing = sheet.columns[found[name]], schema.missing + feature.missing
@@ -63,19 +71,42 @@ def read_rows(
                 faults.append(fault)
             else:
                 raw[:, position] = np.where(np.isnan(values), np.nan, values)
+                if name in schema.features:
+                    wild_cells += _wild_cells(sheet, found[name], feature, values)
             with_commas += [found[name]] * numbers.decimal_commas
     if labelled:
         labels, fault = _read_labels(sheet, found[schema.label.name], schema)
         faults += [fault] if fault else []
+        if labels.min() == labels.max():
+            only_class = _common_values(sheet.columns[found[schema.label.name]])
     check_decimal_marks(sheet, with_commas, found.values())
     if faults:
         raise _refusal(sheet, faults)
     used = set(found.values())
+    if schema.patient:
+        used |= {i for i, key in enumerate(sheet.keys) if key == name_key(schema.patient)}
     return Reading(
         raw,
         labels,
         absent=tuple(name for name in schema.features if name not in found),
         ignored=tuple(name or "(unnamed)" for i, name in enumerate(sheet.names) if i not in used),
+        wild_cells=wild_cells,
+        only_class=only_class,
+    )
+
+
+def one_class_error(schema: Schema, positive: bool, held: Sequence[str]) -> InputError:
+    """For data in which every row has the same class. `held` is the label's common values."""
+    label = schema.label
+    if label.above is None:
+        rule = f"{_listed(label.positive)} as positive and {_listed(label.negative)} as negative"
+    else:
+        rule = f"values above {label.above:g} as positive"
+    values = f" The label's column holds {_listed(held)}." if held else ""
+    return InputError(
+        f"Every row is {'positive' if positive else 'negative'}, so there is nothing to learn."
+        f"{values} The schema counts {rule}. If the rows are coded another way, recode them or "
+        "change [label] in the schema: `fedcvr data schema --positive VALUE` drafts one."
     )
 
 
@@ -162,6 +193,26 @@ def _feature_fault(
     return _Fault(column, wrong, expected, fix, bool(feature.codes))
 
 
+def _wild_cells(sheet: Sheet, column: int, feature: Feature, values: Doubles) -> Iterator[str]:
+    """Names the cell and not its value. A feature's `range` vouches for all that it allows."""
+    if feature.codes or feature.range:
+        return
+    distance = abs(values - feature.centre)
+    wild = (distance > WILD_SCALES * feature.scale) & ~np.isin(values, feature.not_measured)
+    # If most are far away, the centre or the unit is wrong, which `checks` reports.
+    if 0 < (count := np.count_nonzero(wild)) < np.count_nonzero(~np.isnan(values)) / 2:
+        others = f", like {count - 1:,} more in this column" if count > 1 else ""
+        effect = (
+            "Beyond the schema's limits, it counts as the nearer limit."
+            if feature.limits
+            else "If it is right, give the feature limits, so that it cannot dominate the fit."
+        )
+        yield (
+            f"{sheet.cell_place(int(np.where(wild, distance, 0).argmax()), column)}: the value is "
+            f"over {WILD_SCALES} scales from the centre{others}. Check it. {effect}"
+        )
+
+
 def _read_labels(sheet: Sheet, column: int, schema: Schema) -> tuple[Floats, _Fault | None]:
     label = schema.label
     if label.above is not None:
@@ -186,7 +237,7 @@ def _refusal(sheet: Sheet, faults: list[_Fault]) -> InputError:
     first = min(faults, key=lambda fault: fault.rows.argmax())
     row = int(first.rows.argmax())
     cell = sheet.columns[first.column][row].as_py()
-    shown = "an empty cell" if cell is None else repr(str(cell)[:40])
+    shown = "an empty cell" if cell is None else repr(spelled(cell)[:40])
     lines = [f"{shown} is not {first.expected}. {first.fix}"]
     if len(faults) > 1 or first.rows.sum() > 1:
         lines.append("Outside the schema:")
@@ -194,10 +245,15 @@ def _refusal(sheet: Sheet, faults: list[_Fault]) -> InputError:
     return sheet.cell_error(row, first.column, "\n".join(lines))
 
 
+def _common_values(column: pa.ChunkedArray) -> list[str]:
+    """Values so frequent that they say how the file is coded, and nothing about one row."""
+    counts = column.drop_null().value_counts()
+    frequent = counts.field("values").filter(counts.field("counts").to_numpy() >= FEWEST_PEOPLE)
+    return sorted(spelled(value)[:40] for value in frequent[:20].to_pylist())
+
+
 def _summary(sheet: Sheet, fault: _Fault) -> str:
-    counts = sheet.columns[fault.column].filter(fault.rows).drop_null().value_counts()
-    frequent = counts.field("values").filter(counts.field("counts").to_numpy() >= COMMON_VALUE_ROWS)
-    common = sorted(str(value)[:40] for value in frequent[:20].to_pylist())
+    common = _common_values(sheet.columns[fault.column].filter(fault.rows))
     values = f" (values {_listed(common)})" if fault.coded and common else ""
     return (
         f"  {sheet.names[fault.column]}: {fault.rows.sum():,} of {sheet.rows:,} rows{values}; "

@@ -21,7 +21,7 @@ NUMBER = r"^[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?$"
 
 @dataclass(frozen=True)
 class Sheet:
-    """`columns` hold trimmed text or float64, and null for an empty cell. No row is blank."""
+    """`columns` hold trimmed text or numbers, and null for an empty cell. No row is blank."""
 
     place: str
     names: list[str]
@@ -57,8 +57,11 @@ class Sheet:
             )
         return self.keys.index(name_key(name))
 
+    def cell_place(self, row: int, column: int) -> str:
+        return f"{self.place}, {self.locate(row)}, column {self.names[column]}"
+
     def cell_error(self, row: int, column: int, fault: str) -> InputError:
-        return InputError(f"{self.place}, {self.locate(row)}, column {self.names[column]}: {fault}")
+        return InputError(f"{self.cell_place(row, column)}: {fault}")
 
 
 def no_rows(place: str) -> InputError:
