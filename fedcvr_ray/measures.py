@@ -1,15 +1,18 @@
 """The names of what a run is measured by, and which way is better."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 FEWEST_PEOPLE = 5
 """What is shared shows no count, code or figure that rests on fewer people than this."""
 
 Metric = Literal[
-    "auc", "site_auc", "worst_site_auc", "auprc", "f1",
-    "precision", "recall", "accuracy", "site_accuracy", "brier",
+    "auc", "within_auc", "site_auc", "worst_site_auc", "auprc", "f1",
+    "precision", "recall", "accuracy", "site_accuracy", "brier", "log_loss",
 ]  # fmt: skip
-METRICS: tuple[str, ...] = Metric.__args__  # type: ignore[attr-defined]
+METRICS: tuple[str, ...] = get_args(Metric)
+"""These are measured in every round, and can rank models."""
+CALIBRATION = ("calibration_slope", "observed_expected")
+"""These are measured on the final model. They are best at 1, so they cannot rank."""
 MEASURES = (*METRICS, "rounds_to_95", "late_stability")
 """What runs can be compared on: the metrics, and two figures of how they were reached."""
-LOWER_IS_BETTER = ("brier", "rounds_to_95", "late_stability")
+LOWER_IS_BETTER = ("brier", "log_loss", "rounds_to_95", "late_stability")

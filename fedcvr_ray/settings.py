@@ -161,7 +161,7 @@ class Settings:
         "Evaluation",
         "the risk from which a row counts as positive; tuned maximises F1 on validation rows",
     )
-    search_metric: Metric = setting("auc", "Evaluation", "what a search optimises")
+    search_metric: Metric = setting("log_loss", "Evaluation", "what a search optimises")
     report_metric: Metric = setting("auc", "Evaluation", "what leads the report")
     validation_share: Inside = setting(
         0.2, "Evaluation", "the share of training rows that a search validates on"

@@ -5,7 +5,7 @@ import pandas as pd
 from fedcvr_ray.analysis.evidence.cells import Cell
 from fedcvr_ray.analysis.evidence.inference import Row
 from fedcvr_ray.analysis.evidence.study import Study
-from fedcvr_ray.measures import MEASURES
+from fedcvr_ray.measures import CALIBRATION, MEASURES
 from fedcvr_ray.results.tables import Tables
 
 
@@ -30,7 +30,7 @@ def summary_row(study: Study, cell: Cell) -> Row:
     row |= {status: statuses.count(status) for status in ("ok", "diverged", "failed")}
     row |= {"unit": cell.estimate(study.metric).unit, "units": cell.estimate(study.metric).n}
     row |= {column: cell.worst(column) for column in ("epsilon", "epsilon_patient")}
-    for measure in MEASURES:
+    for measure in (*MEASURES, *CALIBRATION):
         for part in ("mean", "std", "low", "high"):
             row[f"{measure}_{part}"] = getattr(cell.estimate(measure), part)
     return row

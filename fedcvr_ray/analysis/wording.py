@@ -10,6 +10,7 @@ from fedcvr_ray.privacy.rounding import up_to_decimals, up_to_figures
 MISSING = "–"
 METRIC_NAMES = {
     "auc": "pooled AUC",
+    "within_auc": "within-site AUC",
     "site_auc": "mean site AUC",
     "worst_site_auc": "worst site AUC",
     "auprc": "AUPRC",
@@ -19,6 +20,9 @@ METRIC_NAMES = {
     "accuracy": "accuracy",
     "site_accuracy": "mean site accuracy",
     "brier": "Brier score",
+    "log_loss": "log loss",
+    "calibration_slope": "calibration slope",
+    "observed_expected": "observed/expected",
     "rounds_to_95": "rounds to 95%",
     "late_stability": "late-round deviation",
 }

@@ -19,7 +19,7 @@ from fedcvr_ray.settings import BASELINES, NOISE_SETTINGS
 from fedcvr_ray.workflow.options import Options
 from fedcvr_ray.workflow.sweep import Outcome, Sweep
 
-SHOWN_METRICS = ("auc", "site_auc", "f1")
+SHOWN_METRICS = ("auc", "within_auc", "f1")
 MOST_ROWS = 150
 START_SECONDS = 6
 SECONDS_TO_KEEP_A_RUN = 0.03
@@ -51,7 +51,7 @@ def print_plan(sweep: Sweep) -> None:
 def print_outcome(outcome: Outcome, out: Path, options: Options) -> None:
     results = outcome.results
     runs, cells = results.runs, results.cells.to_dict("records")
-    metrics = list(dict.fromkeys([*SHOWN_METRICS, *runs["search_metric"]]))
+    metrics = list(dict.fromkeys([*SHOWN_METRICS, *runs["report_metric"]]))
     by_cell = dict(list(runs.groupby("cell")))
     rows = [
         _labels(cell, own["strategy"].iloc[0])

@@ -1,15 +1,13 @@
-"""ROC, precision-recall and calibration curves on fixed grids, and the F1-best threshold."""
+"""ROC, precision-recall and calibration curves, and the F1-best threshold."""
 
 import numpy as np
 
 from fedcvr_ray.arrays import Doubles, Floats, Integers, Table
+from fedcvr_ray.evaluation.calibration import risk_bins
 from fedcvr_ray.evaluation.metrics import ratio
 from fedcvr_ray.evaluation.risk import risks
 
-GRID = np.arange(101) / 100
-BINS = 10
-FEWEST_ROWS = 5
-"""A figure that rests on fewer rows says too much about one patient, and is left undefined."""
+CURVE_POINTS = np.arange(101) / 100
 
 
 def operating_points(scores: Floats | Doubles, labels: Floats) -> tuple[Doubles, Doubles, Integers]:
@@ -36,47 +34,28 @@ def best_threshold(logits: Floats, labels: Floats) -> float:
 def curve_table(logits: Floats, labels: Floats) -> Table:
     """The three curves, one below the other."""
     _, hits, flagged = operating_points(logits, labels)
-    rows, positives, _ = _binned(logits, labels)
-    shown = np.where(rows >= FEWEST_ROWS, rows, np.nan)
-    names = np.repeat(["roc", "precision_recall", "calibration"], [len(GRID), len(GRID), BINS])
+    rows, positives, expected = risk_bins(logits, labels)
+    points = len(CURVE_POINTS)
     return {
-        "curve": names,
-        "x": np.concatenate([GRID, GRID, (np.arange(BINS) + 0.5) / BINS]),
-        "y": np.concatenate([_roc(hits, flagged), _precision(hits, flagged), positives / shown]),
-        "rows": np.concatenate([np.full(2 * len(GRID), np.nan), shown]),
+        "curve": np.repeat(["roc", "precision_recall", "calibration"], [points, points, len(rows)]),
+        "x": np.concatenate([CURVE_POINTS, CURVE_POINTS, ratio(expected, rows)]),
+        "y": np.concatenate(
+            [_roc(hits, flagged), _precision(hits, flagged), ratio(positives, rows)]
+        ),
+        "rows": np.concatenate([np.full(2 * points, np.nan), rows]),
     }
-
-
-def calibration(logits: Floats, labels: Floats) -> dict[str, float]:
-    """The expected calibration error over equal bins, and mean risk less prevalence."""
-    _, positives, expected = _binned(logits, labels)
-    excess = (expected - positives) / len(labels)
-    return {
-        "calibration_error": float(np.abs(excess).sum()),
-        "calibration_bias": float(excess.sum()),
-    }
-
-
-def _binned(logits: Floats, labels: Floats) -> tuple[Doubles, Doubles, Doubles]:
-    """The rows, positives and summed risk of each bin."""
-    risk = risks(logits)
-    bins = np.searchsorted(np.arange(1, BINS) / BINS, risk)
-    rows, positives, expected = (
-        np.bincount(bins, weights, BINS).astype(np.float64) for weights in (None, labels, risk)
-    )
-    return rows, positives, expected
 
 
 def _roc(hits: Doubles, flagged: Integers) -> Doubles:
     alarms = flagged - hits
     if not (hits[-1] and alarms[-1]):
-        return np.full(len(GRID), np.nan)
-    return np.interp(GRID, np.append(0, alarms / alarms[-1]), np.append(0, hits / hits[-1]))
+        return np.full(len(CURVE_POINTS), np.nan)
+    return np.interp(CURVE_POINTS, np.append(0, alarms / alarms[-1]), np.append(0, hits / hits[-1]))
 
 
 def _precision(hits: Doubles, flagged: Integers) -> Doubles:
     """The precision where each recall is first reached: the steps that `auprc` sums."""
     if not hits[-1]:
-        return np.full(len(GRID), np.nan)
-    reached = np.searchsorted(hits / hits[-1], np.maximum(GRID, 1e-12))
+        return np.full(len(CURVE_POINTS), np.nan)
+    reached = np.searchsorted(hits / hits[-1], np.maximum(CURVE_POINTS, 1e-12))
     return ratio(hits, flagged)[reached]

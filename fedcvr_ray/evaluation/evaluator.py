@@ -8,7 +8,8 @@ from fedcvr_ray.arrays import ClientRows, Floats, Table
 from fedcvr_ray.datasets.held_out import held_out, site_training_rows
 from fedcvr_ray.datasets.sites import Dataset
 from fedcvr_ray.evaluation.conclusion import Evaluation, Scorer, conclude
-from fedcvr_ray.evaluation.metrics import group_metrics, run_metrics, tally
+from fedcvr_ray.evaluation.metrics import run_metrics, tally
+from fedcvr_ray.evaluation.patients import large_sites
 from fedcvr_ray.measures import METRICS
 from fedcvr_ray.settings import Settings
 from fedcvr_ray.training.model import LocalPlan, Model
@@ -34,6 +35,7 @@ class Evaluator:
         self.model = model
         self.validating = validating
         self.test = held_out(dataset, settings, validating)
+        self.large = large_sites(self.test)
 
     def score(self, weights: Floats) -> Table:
         """The metrics of each row of `weights`."""
@@ -48,19 +50,20 @@ class Evaluator:
         """The metrics of each row of `logits`. A threshold that is still to be tuned is 0.5."""
         threshold = 0.5 if self.settings.threshold == "tuned" else self.settings.threshold
         sums = tally(logits, self.test.labels, self.test.bounds, threshold)
-        return run_metrics(group_metrics(sums))
+        return run_metrics(sums, self.large)
 
     def conclude(self, weights: Floats) -> Evaluation:
         """The final evaluation, after each site that trains has fine-tuned its own copy."""
         personal = self._fine_tuned(weights) if self.settings.finetune_epochs else {}
         return self.conclude_scores(
-            lambda site, features: self.model.logits(personal.get(site, weights)[None], features)[0]
+            lambda site, rows: self.model.logits(personal.get(site, weights)[None], rows)[0],
+            one_model=not personal,
         )
 
-    def conclude_scores(self, scorer: Scorer) -> Evaluation:
-        """The final evaluation of anything that gives logits."""
-        names = self.dataset.feature_names
-        return conclude(self.test, scorer, self.settings, names, self.validating)
+    def conclude_scores(self, scorer: Scorer, one_model: bool = False) -> Evaluation:
+        """The final evaluation of anything that gives logits. `one_model` serves every site."""
+        inputs = self.dataset.schema.inputs
+        return conclude(self.test, scorer, self.settings, inputs, self.validating, one_model)
 
     def _fine_tuned(self, weights: Floats) -> dict[str, Floats]:
         settings = self.settings

@@ -1,53 +1,92 @@
-"""Permutation importance: the AUC that a site loses when one feature is shuffled."""
+"""Permutation importance: the AUC that a site loses when one input is shuffled among its rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from fedcvr_ray.arrays import Doubles, Floats, Integers
-from fedcvr_ray.evaluation.metrics import ratio, tally
+from fedcvr_ray.datasets.held_out import HeldOut
+from fedcvr_ray.datasets.schema import Input
+from fedcvr_ray.evaluation.metrics import aucs, tally
+from fedcvr_ray.evaluation.patients import count_patients, group_numbers
 
 MOST_FEATURES = 512
 """The cost grows with the square of the width, so wider data gets no importance."""
 MOST_CELLS = 2**24
 """Rows are sampled so that all sites' shuffled copies together hold about this many values."""
+CELLS_AT_ONCE = 2**22
 ENOUGH_ROWS = 100
 """A site keeps this many rows whatever the cost, and a smaller one is shuffled several times."""
+MOST_REPEATED_ROWS = 2000
+"""Among many small sites, each is shuffled fewer times."""
+
+CopyScorer = Callable[[Floats, Integers], Floats]
+"""Takes features by copy, row and input, and the sites' bounds. Gives logits by copy and row."""
 
 
-def auc_drops(
-    logits_of: Callable[[Floats], Floats],
-    features: Floats,
-    labels: Floats,
-    sites: int,
-    rng: np.random.Generator,
-) -> Doubles:
-    """The drop for each feature of one of `sites` sites; NaN where the site has no AUC."""
-    width = features.shape[1]
-    if labels.all() or not labels.any():
-        return np.full(width, np.nan)
-    kept = _sample(labels, max(ENOUGH_ROWS, MOST_CELLS // (sites * width**2)), rng)
-    features, labels = features[kept], labels[kept]
-    rows, repeats = len(kept), max(1, ENOUGH_ROWS // len(kept))
+def auc_drops(logits_of: CopyScorer, test: HeldOut, rng: np.random.Generator) -> Doubles:
+    """The drop for each site and input. It is NaN where the site has no AUC."""
+    sites, width = len(test.sites), test.features.shape[1]
+    drops = np.full((sites, width), np.nan)
+    index, sizes, repeats = _rows_to_shuffle(test, rng)
+    if not len(index):
+        return drops
+    features, labels = test.features[index], test.labels[index]
+    site_bounds = np.append(0, np.cumsum(sizes * repeats))
+    bounds = np.append(0, np.cumsum(np.repeat(sizes, repeats)))
+    shuffled = features[np.argsort(group_numbers(bounds) + rng.random(len(index)))]
+    changed = np.logical_or.reduceat(shuffled != features, bounds[:-1])
 
-    varying = np.flatnonzero((features != features[0]).any(axis=0))
-    orders = np.array([rng.permutation(rows) for _ in range(repeats)])
-    copies = np.tile(features, (1 + len(varying) * repeats, 1, 1))
-    shuffled = copies[1:].reshape(len(varying), repeats, rows, width)
-    for position, column in enumerate(varying):
-        shuffled[position, :, :, column] = features[orders, column]
+    def group_aucs(copies: Floats) -> Doubles:
+        return aucs(tally(logits_of(copies, site_bounds), labels, bounds, threshold=0.5))[:, :-1]
 
-    logits = logits_of(copies.reshape(-1, width)).reshape(-1, rows)
-    sums = tally(logits, labels, np.array([0, rows]), threshold=0.5)
-    aucs = ratio(sums.ordered_pairs, sums.positives * sums.negatives)[:, 0]
-    drops = np.zeros(width)
-    drops[varying] = (aucs[0] - aucs[1:]).reshape(-1, repeats).mean(axis=1)
+    unshuffled, losses = group_aucs(features[None]), np.zeros(changed.shape)
+    varying, at_once = np.flatnonzero(changed.any(axis=0)), max(1, CELLS_AT_ONCE // features.size)
+    for start in range(0, len(varying), at_once):
+        columns = varying[start : start + at_once]
+        copies = np.tile(features, (len(columns), 1, 1))
+        copies[np.arange(len(columns)), :, columns] = shuffled[:, columns].T
+        losses[:, columns] = (unshuffled - group_aucs(copies)).T
+    times = repeats[repeats > 0]
+    totals = np.add.reduceat(np.where(changed, losses, 0), np.cumsum(times) - times)
+    drops[repeats > 0] = totals / times[:, None]
     return drops
 
 
-def _sample(labels: Floats, rows: int, rng: np.random.Generator) -> Integers:
-    """At most `rows` rows. Prevalence does not affect an AUC, so each class gets up to half."""
-    if len(labels) <= rows:
-        return np.arange(len(labels))
-    classes = (np.flatnonzero(labels == label) for label in (0, 1))
-    return np.concatenate([rng.permutation(members)[: rows // 2] for members in classes])
+def patients_behind(test: HeldOut, inputs: Sequence[Input]) -> Integers:
+    """The number of patients on whom each site's drop for each input rests.
+
+    They are those whose value is not the site's median or, if fewer, those who have the code.
+    """
+    sites, sizes = group_numbers(test.bounds), np.diff(test.bounds)
+    middles = np.repeat(test.bounds[:-1] + sizes // 2, sizes)
+    counts = np.empty((len(sizes), len(inputs)), np.int64)
+    for position, (one, values) in enumerate(zip(inputs, test.features.T, strict=True)):
+        medians = values[np.lexsort((values, sites))[middles]]
+        count = count_patients(test.patients, test.bounds, values != medians)
+        if one.level is not None:  # Scaling leaves a code above zero, and a gap at most zero.
+            count = np.minimum(count, count_patients(test.patients, test.bounds, values > 0))
+        counts[:, position] = count
+    return counts
+
+
+def _rows_to_shuffle(
+    test: HeldOut, rng: np.random.Generator
+) -> tuple[Integers, Integers, Integers]:
+    """The rows, site by site; the size of each site's sample; and how often it is repeated."""
+    sites, width = len(test.sites), test.features.shape[1]
+    sizes, starts = np.diff(test.bounds), test.bounds[:-1]
+    positives = count_patients(None, test.bounds, test.labels > 0)
+    has_auc = (positives > 0) & (positives < sizes)
+    most = max(ENOUGH_ROWS, MOST_CELLS // (sites * width**2))
+    order = np.arange(len(test.labels))
+    for site in np.flatnonzero(has_auc & (sizes > most)):
+        # Prevalence does not affect an AUC, so each class gets up to half of the sample.
+        rows = rng.permutation(sizes[site]) + starts[site]
+        kept = np.concatenate([rows[test.labels[rows] == label][: most // 2] for label in (0, 1)])
+        order[starts[site] : starts[site] + len(kept)], sizes[site] = kept, len(kept)
+    wanted = min(ENOUGH_ROWS, MOST_REPEATED_ROWS // sites)
+    repeats = has_auc * np.maximum(1, wanted // np.maximum(1, sizes))
+    lengths = np.repeat(sizes, repeats)
+    shifts = np.repeat(starts, repeats) - (np.cumsum(lengths) - lengths)
+    return order[np.arange(lengths.sum()) + np.repeat(shifts, lengths)], sizes, repeats

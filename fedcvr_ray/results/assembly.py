@@ -6,7 +6,7 @@ from typing import Any, get_args
 import numpy as np
 import pandas as pd
 
-from fedcvr_ray.measures import METRICS
+from fedcvr_ray.measures import CALIBRATION, METRICS
 from fedcvr_ray.results.manifest import Manifest
 from fedcvr_ray.results.record import RunRecord
 from fedcvr_ray.results.tables import Tables
@@ -29,7 +29,7 @@ def _column_type(annotation: Any) -> str:
 # Declared, because a column that is all null has no type to infer.
 COLUMN_TYPES = (
     {name: _column_type(declared.type) for name, declared in DECLARED.items()}
-    | dict.fromkeys([*METRICS, "train_seconds"], "float64")
+    | dict.fromkeys([*METRICS, *CALIBRATION, "train_seconds"], "float64")
     | dict.fromkeys(["diverged_round", "test_rows", "local_steps_total", "bytes_sent"], "Int64")
     | dict.fromkeys(["error", "weights_sha256"], "string")
 )

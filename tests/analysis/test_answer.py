@@ -35,7 +35,7 @@ def test_no_winner_is_named_within_noise_or_without_replicates(made_up, seed, ga
 
 def test_a_lower_brier_score_wins(made_up):
     tables = made_up(
-        strategy=TWO, gain={"fedcvr": 0.05}, search_metric="brier", seed=SEEDS, rounds=2
+        strategy=TWO, gain={"fedcvr": 0.05}, report_metric="brier", seed=SEEDS, rounds=2
     )
     assert answer(tables).startswith("FedAvg has the best Brier score")
 

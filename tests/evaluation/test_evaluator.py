@@ -8,6 +8,7 @@ from sklearn.metrics import recall_score, roc_auc_score
 
 from fedcvr_ray.datasets.held_out import HeldOut, site_training_rows
 from fedcvr_ray.datasets.loading import load_dataset
+from fedcvr_ray.datasets.schema import Input
 from fedcvr_ray.evaluation.conclusion import conclude, site_slices
 from fedcvr_ray.evaluation.evaluator import Evaluator
 from fedcvr_ray.evaluation.importance import MOST_CELLS, auc_drops
@@ -78,24 +79,35 @@ def test_importance_samples_big_data_and_keeps_its_rare_class():
     features = rng.normal(size=(50_000, 60)).astype(np.float32)
     labels = (features[:, 3] > 3).astype(np.float32)
 
-    def logits_of(rows):
-        shapes.append(rows.size)
-        return rows[:, 3]
+    def logits_of(copies, _):
+        shapes.append(copies.size)
+        return copies[..., 3]
 
-    assert auc_drops(logits_of, features, labels, 5, rng)[3] == pytest.approx(0.5, abs=0.15)
-    assert sum(shapes) <= MOST_CELLS / 5
+    drops = auc_drops(logits_of, HeldOut(features, labels, ("a",), np.array([0, 50_000]), {}), rng)
+    assert drops[0, 3] == pytest.approx(0.5, abs=0.15)
+    assert sum(shapes) <= MOST_CELLS
 
 
-def test_no_figure_rests_on_one_patient():
-    labels = np.array([1, *[0, 1] * 15], np.float32)
-    features = np.linspace(-1, 1, 31, dtype=np.float32)[:, None]
-    groups = {("age", "old"): np.arange(31) < 2, ("age", "young"): np.arange(31) >= 2}
-    test = HeldOut(features, labels, ("a", "b", "c"), np.array([0, 1, 11, 31]), groups)
-    tables = conclude(test, lambda _, rows: rows[:, 0], LOGISTIC, ["x"], False).tables
-    assert np.isnan(tables["sites"]["accuracy"]).tolist() == [True, False, False]
-    assert np.isnan(tables["sites"]["brier"]).tolist() == [True, True, False]
-    for name in ("auc", "recall"):
-        assert np.isnan(tables["subgroups"][name]).tolist() == [True, False]
+def test_sites_of_any_size_are_scored_and_only_a_large_one_can_be_the_worst():
+    """The sites have no rows; one row; 20 visits of 2 patients; and 40 patients."""
+    labels = np.array([1, *[1, 0] * 10, *[0, 1] * 20], np.float32)
+    features = np.r_[0, -labels[1:21], np.linspace(-1, 1, 40)].astype(np.float32)[:, None]
+    patients = np.r_[0, [1, 2] * 10, 3:43]
+    test = HeldOut(features, labels, tuple("abcd"), np.array([0, 0, 1, 21, 61]), {}, patients)
+
+    def scorer(_, rows):
+        assert len(rows)
+        return rows[:, 0]
+
+    each, once = (conclude(test, scorer, LOGISTIC, [Input("x", 0)], False, n) for n in (0, 1))
+    assert each.summary == once.summary
+    np.testing.assert_equal(each.tables, once.tables)
+    large = roc_auc_score(labels[21:], features[21:])
+    assert each.summary["worst_site_auc"] == pytest.approx(large)
+    assert each.summary["within_auc"] == pytest.approx(large * 40 / 60)
+    assert each.tables["sites"]["patients"].tolist() == [0, 1, 2, 40]
+    assert each.tables["sites"]["positive_patients"].tolist() == [0, 1, 1, 20]
+    assert np.isnan(each.tables["importance"]["auc_drop"]).tolist() == [True, True, False, False]
 
 
 def test_validating_gives_a_tuned_threshold_and_no_tables(evaluator):

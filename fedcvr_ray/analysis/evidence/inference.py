@@ -14,6 +14,10 @@ Row = dict[str, Any]
 ALPHA = 0.05
 _USUAL_TEST_TO_TRAIN = 0.2 / 0.8
 _ROUNDING_ERROR = 1e-12
+_RANGES = dict.fromkeys(METRICS, (0.0, 1.0)) | {
+    "log_loss": (0.0, math.inf),
+    "calibration_slope": (-math.inf, math.inf),
+}
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ class PairedTest:
 def estimate(runs: Sequence[Row], metric: str) -> Estimate:
     """The mean of a metric with its 95% interval, over the runs where it is defined."""
     defined = [run for run in runs if run.get(metric) is not None]
-    bounds = (0.0, 1.0 if metric in METRICS else math.inf)
+    bounds = _RANGES.get(metric, (0.0, math.inf))
     return _estimate(defined, [run[metric] for run in defined], bounds)
 
 

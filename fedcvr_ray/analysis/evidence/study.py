@@ -31,7 +31,9 @@ class Study:
         self.tables = tables
         self.info = tables.info
         self.runs = records(tables.runs)
-        self.metric: str = [*distinct(run.get("search_metric") for run in self.runs), "auc"][0]
+        # Runs that were stored before there was a `report_metric` led with their `search_metric`.
+        asked = (run.get("report_metric") or run.get("search_metric") for run in self.runs)
+        self.metric: str = [*distinct(asked), "auc"][0]
         """The metric that the report leads with."""
         self._positions: dict[str, Any] = {}
         self._columns: dict[tuple[str, str], np.ndarray] = {}
