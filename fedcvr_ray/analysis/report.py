@@ -15,6 +15,7 @@ from fedcvr_ray.analysis.evidence.study import Study
 from fedcvr_ray.analysis.tables.table_files import as_csv, as_latex
 from fedcvr_ray.analysis.wording import counted
 from fedcvr_ray.errors import InputError
+from fedcvr_ray.results.disclosure import shareable_tables
 from fedcvr_ray.results.tables import Tables
 
 MOST_ROWS = 200
@@ -27,7 +28,7 @@ def write_report(studies: Sequence[Tables], folder: Path, *, processes: int = 1)
     """Report on the studies together, on at most `processes` cores, and return the page's path."""
     if empty := [tables.info.name for tables in studies if tables.runs.empty]:
         raise InputError(f"{empty[0]}: no run has finished yet. Resume it with fedcvr tune.")
-    study = Study(combined(studies))
+    study = Study(combined([shareable_tables(tables) for tables in studies]))
     contents = sections(study)
     charts = [chart for section in contents for chart in section.charts]
     files = {f"figures/{name}": data for name, data in render(charts, processes).items()}

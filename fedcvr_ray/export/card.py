@@ -1,12 +1,13 @@
 """The model card: what an export is, how well it did, and what it does and does not protect."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from fedcvr_ray.arrays import Table
-from fedcvr_ray.datasets.sites import Dataset
-from fedcvr_ray.measures import METRICS
+from fedcvr_ray.measures import CALIBRATION, METRICS
 from fedcvr_ray.privacy.statement import methods_paragraph
+from fedcvr_ray.results.disclosure import RULE, shareable_record
 from fedcvr_ray.results.markdown import markdown_table, markdown_text
 from fedcvr_ray.results.record import DIAGNOSTICS, RunRecord
 from fedcvr_ray.settings import DECLARED, NOISE_SETTINGS, is_built_in_model
@@ -45,11 +46,32 @@ def risks(path, rows, site="", module=None):
         return module.eval()(x.float()).reshape(-1).double().sigmoid()
 """
 _LEFT_OUT = ("seed", "split_seed", *NOISE_SETTINGS, "delta", "threshold")
-"""Seeds are no one else's business, and the others have a section of their own."""
+"""The seeds would help to repeat the split, and the others are stated elsewhere on the card."""
+_GROUP_COLUMNS = (
+    "site", "attribute", "group", "rows", "positives", "auc", "recall", "precision", "brier",
+    *CALIBRATION,
+)  # fmt: skip
 
 
-def model_card(record: RunRecord, dataset: Dataset, diagnostics: bool) -> str:
+def model_card(
+    record: RunRecord,
+    *,
+    sites: Sequence[str],
+    label: str,
+    features: Sequence[str],
+    credits: Sequence[str],
+    benchmark: bool,
+    scaled_by_site: bool,
+    diagnostics: bool,
+) -> str:
+    """Takes the run as stored, and applies the rule on small counts itself.
+
+    `features` are the schema's names. The names of the model's inputs would show rare codes.
+    """
+    record = shareable_record(record, benchmark)
     row = record.summary
+    flags = " --site NAME" * scaled_by_site
+    flags += "" if is_built_in_model(row["model"]) else " --model file.py:Name"
     settings = [name for name in DECLARED if name not in _LEFT_OUT and row.get(name) is not None]
     parts = [
         f"# Model card: {markdown_text(row['model'])}, trained by {markdown_text(row['strategy'])}",
@@ -59,41 +81,46 @@ def model_card(record: RunRecord, dataset: Dataset, diagnostics: bool) -> str:
         f"from a risk of {row['threshold']:g}.",
         "## Data",
         markdown_text(
-            f"Sites: {', '.join(site.name for site in dataset.sites)}. "
-            f"{row['training_rows']:,} rows trained it, and {row['test_rows']:,} tested it. "
-            f"Label: {dataset.schema.label.name}. Inputs: {', '.join(dataset.feature_names)}."
+            f"Sites: {', '.join(sites)}. {_sizes(row)}"
+            f"Label: {label}. Features: {', '.join(features)}."
         ),
-        *map(markdown_text, dataset.credits),
+        *map(markdown_text, credits),
         "## Results on held-out rows",
-        _pairs({name: row[name] for name in METRICS}, "metric"),
-        *(_table(record.tables[name]) for name in ("sites", "subgroups") if name in record.tables),
+        *([] if benchmark else [RULE]),
+        _pairs({name: row[name] for name in (*METRICS, *CALIBRATION) if name in row}, "metric"),
+        *filter(None, (_groups(record.tables.get(name, {})) for name in ("sites", "subgroups"))),
         "## Privacy",
         markdown_text(methods_paragraph(row)),
-        *_caveats(row, dataset),
+        *_scope(row, benchmark),
         "## Settings",
         _pairs({name: str(row[name]) for name in settings}, "setting"),
         *(_diagnostics(record.tables.get("rounds", {})) if diagnostics else []),
         "## Use",
-        f"```sh\nfedcvr predict MODEL.safetensors rows.csv{_flags(row, dataset)}\n```",
+        f"```sh\nfedcvr predict MODEL.safetensors rows.csv{flags}\n```",
         f"With torch alone:\n\n```python\n{PLAIN_TORCH}```",
     ]
     return "\n\n".join(parts) + "\n"
 
 
-def _caveats(row: dict[str, Any], dataset: Dataset) -> list[str]:
+def _sizes(row: dict[str, Any]) -> str:
+    sentences = ""
+    for part, name in (("training", "Training"), ("test", "Test")):
+        rows, patients = row.get(f"{part}_rows"), row.get(f"{part}_patients")
+        if rows is not None:
+            whose = "" if patients in (None, rows) else f", of {patients:,} patients"
+            sentences += f"{name} rows: {rows:,}{whose}. "
+    return sentences
+
+
+def _scope(row: dict[str, Any], benchmark: bool) -> list[str]:
     if math.isinf(row["epsilon"]):
         return []
-    repeatable = (
-        " These data are public, so the noise can be drawn again from the study's settings: "
-        "ε is what the same run would guarantee with a secret key."
-    )
-    return ["The counts and results on this card carry no noise." + repeatable * dataset.public]
-
-
-def _flags(row: dict[str, Any], dataset: Dataset) -> str:
-    by_site = row["preprocessing"] == "site" or any(site.like_flamby for site in dataset.sites)
-    own_model = not is_built_in_model(row["model"])
-    return " --site NAME" * by_site + " --model file.py:Name" * own_model
+    if benchmark:
+        return [
+            "**This model protects nobody, and its ε is nominal.** The data are a public "
+            "benchmark, so the noise can be drawn again from the seed."
+        ]
+    return ["The counts and results on this card carry no noise."]
 
 
 def _diagnostics(rounds: Table) -> list[str]:
@@ -106,9 +133,19 @@ def _pairs(values: dict[str, Any], kind: str) -> str:
     return markdown_table([[kind, "value"], *([name, _shown(values[name])] for name in values)])
 
 
-def _table(table: Table) -> str:
-    rows = zip(*(column.tolist() for column in table.values()), strict=True)
-    return markdown_table([list(table), *(list(map(_shown, row)) for row in rows)])
+def _groups(table: Table) -> str:
+    """A row for each site or subgroup that has held-out rows to show."""
+    if not table or not (shown := table["rows"] > 0).any():
+        return ""
+    columns = {
+        name: table[name][shown].astype(int)
+        if name in ("rows", "positives")
+        else table[name][shown]
+        for name in _GROUP_COLUMNS
+        if name in table
+    }
+    rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+    return markdown_table([list(columns), *(list(map(_shown, row)) for row in rows)])
 
 
 def _shown(value: Any) -> str:

@@ -41,7 +41,18 @@ def export_run(
     scalers = _scalers(dataset, settings)
     row = record.summary | {"model": settings.model} | _voided(dataset, scalers, record.summary)
     diagnostics = dataset.public or share_diagnostics
-    card = model_card(replace(record, summary=row), dataset, diagnostics)
+    card = model_card(
+        replace(record, summary=row),
+        sites=[site.name for site in dataset.sites],
+        label=dataset.schema.label.name,
+        features=list(dataset.schema.features),
+        credits=dataset.credits,
+        benchmark=bool(
+            dataset.public if settings.benchmark_data is None else settings.benchmark_data
+        ),
+        scaled_by_site=ANY_SITE not in scalers,
+        diagnostics=diagnostics,
+    )
     package = Package(
         settings.model,
         model.state_dict(record.weights),

@@ -11,7 +11,7 @@ from fedcvr_ray.federation.checkpoint import Checkpoint
 from fedcvr_ray.federation.messages import Failure
 from fedcvr_ray.federation.run import Run
 from fedcvr_ray.federation.server import Diverged
-from fedcvr_ray.measures import METRICS
+from fedcvr_ray.measures import CALIBRATION, METRICS
 from fedcvr_ray.results.record import RunRecord
 from fedcvr_ray.settings import NOISE_SETTINGS, unused_settings
 
@@ -88,6 +88,7 @@ def _summary(run: Run) -> dict[str, Any]:
         **values,
         **dict.fromkeys(unused_settings(values)),
         "clip": None if settings.clip == "adaptive" else settings.clip,
+        "own_settings": ",".join(settings.strategy_settings),
         "adaptive_clip": settings.clip == "adaptive",
         "threshold": None if settings.threshold == "tuned" else settings.threshold,
         "status": "ok",
@@ -100,7 +101,7 @@ def _summary(run: Run) -> dict[str, Any]:
         "privacy_target": target,
         "privacy_unit": guarantee.unit,
         "privacy_note": guarantee.note,
-        **dict.fromkeys(METRICS),
+        **dict.fromkeys([*METRICS, *CALIBRATION]),
         "training_rows": run.layout.training_rows,
         "test_rows": None,
         "local_steps_total": None,

@@ -1,11 +1,13 @@
-"""Builds a study's tables from its runs' records."""
+"""Builds a study's tables from its runs' records, and takes them apart again."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 import numpy as np
 import pandas as pd
 
+from fedcvr_ray.arrays import Table
 from fedcvr_ray.measures import CALIBRATION, METRICS
 from fedcvr_ray.results.manifest import Manifest
 from fedcvr_ray.results.record import RunRecord
@@ -30,26 +32,54 @@ def _column_type(annotation: Any) -> str:
 COLUMN_TYPES = (
     {name: _column_type(declared.type) for name, declared in DECLARED.items()}
     | dict.fromkeys([*METRICS, *CALIBRATION, "train_seconds"], "float64")
-    | dict.fromkeys(["diverged_round", "test_rows", "local_steps_total", "bytes_sent"], "Int64")
+    | dict.fromkeys(
+        ["diverged_round", "test_rows", "test_patients", "local_steps_total", "bytes_sent"], "Int64"
+    )
     | dict.fromkeys(["error", "weights_sha256"], "string")
 )
 
 
-def assemble(manifest: Manifest, records: Mapping[str, RunRecord]) -> Tables:
+def assemble(manifest: Manifest, stored: Mapping[str, RunRecord]) -> Tables:
     """Entries whose run has no record yet are left out."""
-    entries = [entry for entry in manifest.entries if entry.run_id in records]
-    shown = [records[run_id] for run_id in dict.fromkeys(entry.run_id for entry in entries)]
+    entries = [entry for entry in manifest.entries if entry.run_id in stored]
     first = dict.fromkeys(["run_id", "arm", "cell"])
-    runs = [first | records[entry.run_id].summary | entry.labels for entry in entries]
+    runs = [first | stored[entry.run_id].summary | entry.labels for entry in entries]
     searches = {entry.run_id: entry.search for entry in entries}
     search = [{"run_id": run_id} | row for run_id, rows in searches.items() for row in rows]
     return Tables(
         info=manifest.info,
-        runs=_frame(runs, COLUMN_TYPES),
+        runs=runs_frame(runs),
         cells=_frame(manifest.cells, {}),
         search=_frame(search, {"score": "float64"}),
-        **{name: _gathered(shown, name) for name in PER_RUN_TABLES},
+        **per_run_frames([stored[entry.run_id] for entry in entries]),
     )
+
+
+def runs_frame(rows: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
+    return _frame(rows, COLUMN_TYPES)
+
+
+def per_run_frames(runs: Sequence[RunRecord]) -> dict[str, pd.DataFrame]:
+    """The runs' own tables, joined. A run that is listed twice is there once."""
+    return {name: _gathered(runs, name) for name in PER_RUN_TABLES}
+
+
+def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
+    """The frame's rows as dictionaries of plain values, with None for every kind of null."""
+    names = list(frame.columns)
+    rows = frame.astype(object).to_numpy(na_value=None).tolist()
+    return [dict(zip(names, row, strict=True)) for row in rows]
+
+
+def run_records(tables: Tables) -> list[RunRecord]:
+    """A record, without weights, for each row of `runs`."""
+    parts: dict[Any, dict[str, Table]] = defaultdict(dict)
+    for name in PER_RUN_TABLES:
+        if len(frame := getattr(tables, name)):
+            columns = {key: frame[key].to_numpy() for key in frame if key != "run_id"}
+            for run_id, rows in frame.groupby("run_id", observed=True).indices.items():
+                parts[run_id][name] = {key: values[rows] for key, values in columns.items()}
+    return [RunRecord(row["run_id"], row, parts[row["run_id"]]) for row in records(tables.runs)]
 
 
 def _frame(rows: Sequence[Mapping[str, Any]], types: Mapping[str, str]) -> pd.DataFrame:
@@ -73,8 +103,8 @@ def _column(values: list[Any], dtype: str | None) -> Any:
     return values
 
 
-def _gathered(records: Sequence[RunRecord], table_name: str) -> pd.DataFrame:
-    tables = {each.run_id: table for each in records if (table := each.tables.get(table_name))}
+def _gathered(runs: Sequence[RunRecord], table_name: str) -> pd.DataFrame:
+    tables = {each.run_id: table for each in runs if (table := each.tables.get(table_name))}
     lengths = [len(next(iter(table.values()))) for table in tables.values()]
     columns = {"run_id": np.repeat(np.array(list(tables), dtype=object), lengths)}
     for name in dict.fromkeys(name for table in tables.values() for name in table):

@@ -6,20 +6,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-import pandas as pd
-
 from fedcvr_ray.analysis.evidence.inference import Estimate, Row, estimate
+from fedcvr_ray.results.assembly import records as records
 from fedcvr_ray.settings import BASELINES
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
-
-
-def records(frame: pd.DataFrame) -> list[Row]:
-    """The frame's rows as dictionaries of plain values, with None for every kind of null."""
-    names = list(frame.columns)
-    rows = frame.astype(object).to_numpy(na_value=None).tolist()
-    return [dict(zip(names, row, strict=True)) for row in rows]
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:

@@ -1,0 +1,336 @@
+"""The rule on small counts. Whatever is meant to be shared passes through here first.
+
+Unless the data are a benchmark, nothing shared shows a count from one to four of people, events
+or non-events, a figure that rests on one, or a code that so few have. Where a total would reveal
+a hidden count, a second is hidden. This is the usual disclosure rule, not differential privacy.
+
+A table or column is shared only if this module names it.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedcvr_ray.arrays import Doubles, Table
+from fedcvr_ray.measures import CALIBRATION
+from fedcvr_ray.results.manifest import StudyInfo
+from fedcvr_ray.results.record import DIAGNOSTICS, RunRecord
+from fedcvr_ray.settings import DECLARED
+
+if TYPE_CHECKING:
+    from fedcvr_ray.results.tables import Tables
+
+FEWEST_PEOPLE = 5
+RULE = (
+    "Counts of one to four people, events or non-events are withheld, with the figures that rest "
+    "on them and any others that would give them away."
+)
+Mask = NDArray[np.bool_]
+
+_ABOUT_THE_RUN = (
+    "run_id", "arm", "cell", "searched", "search_edge", "own_settings", "adaptive_clip", "status",
+    "error", "diverged_round", "privacy_target", "privacy_unit", "privacy_note", "bytes_sent",
+    "weights_sha256", "train_seconds",
+)  # fmt: skip
+_ABOUT_A_ROUND = ("round", "epsilon", "update_norm", "bytes_sent")
+_TRAINING_COUNTS = ("training_rows", "training_patients", "local_steps_total")
+_TEST_COUNTS = ("test_rows", "test_patients")
+_GROUP_COUNTS = ("rows", "positives", "patients")
+_OF_ALL_ROWS = (
+    "auc", "auprc", "brier", "log_loss", *CALIBRATION, "calibration_error", "calibration_bias",
+)  # fmt: skip
+_AT_THE_THRESHOLD = ("f1", "precision", "recall", "accuracy", "site_accuracy")
+_OVER_SITES = ("within_auc", "site_auc", "worst_site_auc")
+
+
+def is_small(count: Any) -> Any:
+    """Whether a count of people, or each in an array, is above zero and below five."""
+    return (count > 0) & (count < FEWEST_PEOPLE)
+
+
+def is_benchmark(run: Mapping[str, Any], info: StudyInfo) -> bool:
+    """`run` is a row of `runs`, with None for null. An old one does not say, so its study does."""
+    stated = run.get("benchmark_data")
+    return info.public_data if stated is None else bool(stated)
+
+
+def shareable_record(record: RunRecord, benchmark: bool) -> RunRecord:
+    """The run with None or NaN for each withheld figure. What the rule does not know is gone."""
+    if benchmark:
+        return record
+    row, stored = record.summary, record.tables
+    test = _TestRows.of(record)
+    tables: dict[str, Table] = {}
+    figures: list[str] = []
+    if test:
+        tables["sites"], figures = _sites(stored["sites"], row, test)
+        if "subgroups" in stored:
+            tables["subgroups"] = _subgroups(stored["subgroups"], test)
+        if "curves" in stored:
+            tables["curves"] = _curves(stored["curves"], test)
+        if "importance" in stored:
+            tables["importance"] = _importance(stored["importance"], tables["sites"])
+    if "partition" in stored:
+        tables["partition"] = _partition(stored["partition"], _four_patients_rows(row))
+    if "rounds" in stored:
+        tables["rounds"] = _rounds(stored["rounds"], row, figures, test)
+
+    allowed = {*figures, *(_TEST_COUNTS if test else ())}
+    if test is None or test.few_at_threshold(row):
+        allowed -= {*_AT_THE_THRESHOLD}
+    if _training_counts_are_safe(record, test):
+        allowed |= {*_TRAINING_COUNTS}
+    settings = (*DECLARED, *(row.get("own_settings") or "").split(","))
+    allowed |= {*settings, *_ABOUT_THE_RUN}
+    known = {*_OF_ALL_ROWS, *_AT_THE_THRESHOLD, *_OVER_SITES, *_TEST_COUNTS, *_TRAINING_COUNTS}
+    summary = {
+        name: value if name in allowed else None
+        for name, value in row.items()
+        if name in allowed or name in known
+    }
+    return replace(record, summary=summary, tables=tables)
+
+
+def shareable_tables(tables: "Tables") -> "Tables":
+    """A study's tables, each run as `shareable_record` leaves it."""
+    import pandas as pd
+
+    from fedcvr_ray.results.assembly import per_run_frames, records, run_records, runs_frame
+
+    if all(is_benchmark(run, tables.info) for run in records(tables.runs)):
+        return tables
+    shared = [
+        shareable_record(record, is_benchmark(record.summary, tables.info))
+        for record in run_records(tables)
+    ]
+    # A candidate's score rests on validation rows, whose counts are not stored.
+    search = [
+        name for name in tables.search if name in ("run_id", "candidate", "chosen", *DECLARED)
+    ]
+    kept = per_run_frames(shared) | {
+        "info": replace(tables.info, public_data=False),
+        "runs": runs_frame([record.summary for record in shared]),
+        "cells": tables.cells,
+        "search": tables.search[search],
+    }
+    return replace(tables, **{f.name: kept.get(f.name, pd.DataFrame()) for f in fields(tables)})
+
+
+@dataclass(frozen=True)
+class _TestRows:
+    """The totals of a run's test rows, of which neither class is too small to share."""
+
+    positives: float
+    negatives: float
+    four_patients_rows: float
+    at_threshold: Doubles
+
+    @classmethod
+    def of(cls, record: RunRecord) -> "_TestRows | None":
+        if "sites" not in record.tables:
+            return None
+        rows, people = _classes(record.tables["sites"])
+        most = _four_patients_rows(record.summary)
+        if not _pool_is_safe(rows, people, most):
+            return None
+        positives, negatives = rows.sum(axis=1)
+        return cls(positives, negatives, most, _confusion(record.summary, positives, negatives))
+
+    def few(self, rows: Any) -> Any:
+        """Whether so many rows could belong to one to four people. An unknown number could."""
+        return ~((rows == 0) | (rows > self.four_patients_rows))
+
+    def few_at_threshold(self, scores: Mapping[str, Any]) -> Any:
+        return self.few(_confusion(scores, self.positives, self.negatives)).any(axis=0)
+
+    def hidden(self, small: Mask, counts: Doubles, totals: Doubles) -> Mask:
+        """The `small` groups, and a second where the totals less the others would be small.
+
+        `counts` has a row for each total and a column for each group.
+        """
+        exposed = self.few(totals - counts[:, ~small].sum(axis=1))
+        if not exposed.any():
+            return small
+        covering = np.flatnonzero(~small & (counts[exposed] > 0).all(axis=0))
+        if not len(covering):
+            return np.ones_like(small)
+        return small | (np.arange(len(small)) == covering[counts[:, covering].sum(0).argmin()])
+
+
+def _four_patients_rows(row: Mapping[str, Any]) -> float:
+    """In a run that was stored without this count, each row was a person."""
+    return row.get("four_patients_rows") or FEWEST_PEOPLE - 1
+
+
+def _classes(groups: Table) -> tuple[Doubles, Doubles]:
+    """The positive and negative rows of each group, and the people who have them."""
+    rows = np.array([groups["positives"], groups["rows"] - groups["positives"]], float)
+    if "positive_patients" not in groups:
+        return rows, rows
+    people = np.array([groups["positive_patients"], groups["negative_patients"]], float)
+    return rows, np.where(np.isnan(people), rows, people)
+
+
+def _pool_is_safe(rows: Doubles, people: Doubles, four_patients_rows: float) -> bool:
+    """Whether groups taken together have no small class. A person may be in several of them."""
+    totals, surely = rows.sum(axis=1), people.max(axis=1, initial=0)
+    return bool(np.all((totals == 0) | (totals > four_patients_rows) | (surely >= FEWEST_PEOPLE)))
+
+
+def _confusion(scores: Mapping[str, Any], positives: Any, negatives: Any) -> Doubles:
+    """The four counts that recall and accuracy give away: the positives' two, then the others."""
+    recall, accuracy = (np.asarray(scores.get(name), float) for name in ("recall", "accuracy"))
+    hits = np.where(positives > 0, np.round(recall * positives), 0)
+    cleared = np.round(accuracy * (positives + negatives)) - hits
+    return np.array(np.broadcast_arrays(hits, positives - hits, cleared, negatives - cleared))
+
+
+def _masked(table: Table, names: Iterable[str], hidden: Any) -> Table:
+    return {name: np.where(hidden, np.nan, table[name]) for name in names if name in table}
+
+
+def _sites(sites: Table, row: Mapping[str, Any], test: _TestRows) -> tuple[Table, list[str]]:
+    """The table, and the figures of the whole run that give none of its hidden sites away."""
+    rows, people = _classes(sites)
+    small, has_auc = is_small(people).any(axis=0), (rows > 0).all(axis=0)
+    # The within-site AUC is a total too, over the sites that have both classes.
+    counts = np.concatenate([rows, rows * has_auc])
+    hidden = test.hidden(small, counts, counts.sum(axis=1))
+    confusion = np.where(sites["rows"] > 0, _confusion(sites, *rows), 0)
+    unsafe = test.hidden(hidden | test.few(confusion).any(axis=0), confusion, test.at_threshold)
+    table = (
+        {"site": sites["site"]}
+        | _masked(sites, (*_GROUP_COUNTS, *_OF_ALL_ROWS), hidden)
+        | _masked(sites, _AT_THE_THRESHOLD, unsafe)
+    )
+    pooled = _pool_is_safe(rows[:, has_auc], people[:, has_auc], test.four_patients_rows)
+    # An unweighted mean leans on a small site as on a large one, unless there are many.
+    safe = {
+        "within_auc": pooled,
+        "site_auc": pooled and not is_small(np.sum(small & has_auc)),
+        "site_accuracy": not is_small(unsafe.sum()),
+        "worst_site_auc": row.get("worst_site_auc") in table["auc"].tolist(),
+    }
+    figures = (*_OF_ALL_ROWS, *_AT_THE_THRESHOLD, *_OVER_SITES)
+    return table, [name for name in figures if safe.get(name, True)]
+
+
+def _subgroups(groups: Table, test: _TestRows) -> Table:
+    rows, people = _classes(groups)
+    hidden, found = is_small(people).any(axis=0), _confusion(groups, *rows)[:2]
+    unsafe, totals = test.few(found).any(axis=0), np.array([test.positives, test.negatives])
+    for attribute in np.unique(groups["attribute"]):
+        own = groups["attribute"] == attribute
+        hidden[own] = test.hidden(hidden[own], rows[:, own], totals)
+        unsafe[own] = test.hidden((hidden | unsafe)[own], found[:, own], test.at_threshold[:2])
+    table = (
+        {name: groups[name] for name in ("attribute", "group")}
+        | _masked(groups, (*_GROUP_COUNTS, "auc"), hidden)
+        | _masked(groups, ["recall"], unsafe)
+    )
+    # A group's name is a code, so a rare group goes altogether.
+    return _rows(table, np.fmin(groups["rows"], groups.get("patients", np.nan)) >= FEWEST_PEOPLE)
+
+
+def _importance(importance: Table, shared_sites: Table) -> Table:
+    """The name of a category's input holds its code, so rows are dropped and not blanked."""
+    is_code = np.char.find(importance["feature"].astype(str), "=") >= 0
+    patients = importance.get("patients", np.nan)
+    enough = np.where(is_code, patients >= FEWEST_PEOPLE, np.logical_not(is_small(patients)))
+    shown = set(shared_sites["site"][np.isfinite(shared_sites["auc"])])
+    kept = enough & np.array([site in shown for site in importance["site"].tolist()], bool)
+    return _rows({name: importance[name] for name in ("site", "feature", "auc_drop")}, kept)
+
+
+def _curves(curves: Table, test: _TestRows) -> Table:
+    x, y, rows = (curves[name].astype(float) for name in ("x", "y", "rows"))
+    roc, recall, bins = (curves["curve"] == n for n in ("roc", "precision_recall", "calibration"))
+    if test.positives and test.negatives:
+        # Each straight piece spans enough people of both classes, so no step is one patient's.
+        counts = np.array([y[roc] * test.positives, x[roc] * test.negatives]).round(6)
+        ends = _ends_of_runs(np.diff(counts, prepend=0), test, allow_none=False)
+        hits, alarms = np.c_[[0, 0], counts[:, ends]]
+        y[roc] = np.interp(counts[1], alarms, hits) / test.positives
+        found = np.maximum(x[recall], 1e-9) * test.positives
+        y[recall] = found / (found + np.interp(found, hits, alarms))
+    x[bins], y[bins], rows[bins] = _merged_bins(x[bins], y[bins], rows[bins], test)
+    return _rows({"curve": curves["curve"], "x": x, "y": y, "rows": rows}, roc | recall | bins)
+
+
+def _merged_bins(risk: Doubles, share: Doubles, rows: Doubles, test: _TestRows) -> Doubles:
+    """Neighbours are merged until none is small, and each shows the figures of its merged bin."""
+    sums = np.nan_to_num([share * rows, (1 - share) * rows, risk * rows])
+    sums[:2] = sums[:2].round()
+    # An old run blanked its smallest bins, and the totals would give those away.
+    if test.few(np.array([test.positives, test.negatives]) - sums[:2].sum(axis=1)).any():
+        return np.full((3, len(rows)), np.nan)
+    ends = _ends_of_runs(sums[:2], test, allow_none=True)
+    merged = np.add.reduceat(sums, np.append(0, ends[:-1] + 1), axis=1)
+    positives, negatives, expected = merged[:, np.searchsorted(ends, np.arange(len(rows)))]
+    size = np.where(rows > 0, positives + negatives, np.nan)
+    return np.array([expected / size, positives / size, size])
+
+
+def _ends_of_runs(counts: Doubles, test: _TestRows, allow_none: bool) -> NDArray[np.intp]:
+    """Cuts a sequence of positive and negative counts into runs in which neither is small."""
+
+    def enough(pair: tuple[float, float]) -> bool:
+        return all(n > test.four_patients_rows or (allow_none and n == 0) for n in pair)
+
+    ends, run, left = [], (0.0, 0.0), counts.sum(axis=1).tolist()
+    for position, (positives, negatives) in enumerate(counts.T.tolist()[:-1]):
+        run = round(run[0] + positives, 6), round(run[1] + negatives, 6)
+        if enough(run) and enough(rest := (round(left[0] - run[0], 6), round(left[1] - run[1], 6))):
+            ends.append(position)
+            run, left = (0.0, 0.0), rest
+    return np.array([*ends, counts.shape[1] - 1])
+
+
+def _partition(partition: Table, four_patients_rows: float) -> Table:
+    """A site's deciles lie between its clients' values, so one small client hides them all."""
+    _, first, site = np.unique(partition["site"], return_index=True, return_inverse=True)
+    sizes = partition["rows"][first]
+    hidden = is_small(sizes)
+    if is_small(sizes[hidden].sum()):
+        hidden[np.where(sizes < FEWEST_PEOPLE, np.inf, sizes).argmin()] = True
+    smallest, rarest = np.full((2, len(sizes)), np.inf)
+    prevalence = partition["client_prevalence"]
+    np.minimum.at(smallest, site, partition["client_rows"])
+    np.minimum.at(rarest, site, np.minimum(prevalence, 1 - prevalence))
+    small_client = hidden | ~(smallest >= FEWEST_PEOPLE)
+    small_class = small_client | ~((smallest * rarest).round(6) > four_patients_rows)
+    return (
+        {name: partition[name] for name in ("site", "quantile")}
+        | _masked(partition, ["clients", "rows"], hidden[site])
+        | _masked(partition, ["client_rows"], small_client[site])
+        | _masked(partition, ["client_prevalence"], small_class[site])
+    )
+
+
+def _rounds(
+    rounds: Table, row: Mapping[str, Any], figures: list[str], test: _TestRows | None
+) -> Table:
+    names = (*_ABOUT_A_ROUND, *figures, *(() if _few_train(row) else DIAGNOSTICS))
+    table = {name: values for name, values in rounds.items() if name in names}
+    if test:
+        table |= _masked(table, _AT_THE_THRESHOLD, test.few_at_threshold(rounds))
+    return table
+
+
+def _few_train(row: Mapping[str, Any]) -> bool:
+    return bool(is_small(row.get("training_patients") or row.get("training_rows") or 0))
+
+
+def _training_counts_are_safe(record: RunRecord, test: _TestRows | None) -> bool:
+    """With each site held out in turn, the runs' totals differ by the size of a site."""
+    if record.summary.get("holdout") is None:
+        return not _few_train(record.summary)
+    partition = record.tables.get("partition")
+    return bool(test and partition and not is_small(partition["rows"]).any())
+
+
+def _rows(table: Table, kept: Mask) -> Table:
+    return {name: values[kept] for name, values in table.items()}
