@@ -8,12 +8,12 @@ from fedcvr_ray.analysis.charts.sweep_charts import sweep_charts
 from fedcvr_ray.analysis.evidence.cells import distinct
 from fedcvr_ray.analysis.evidence.comparisons import comparison_rows
 from fedcvr_ray.analysis.evidence.standings import standings
-from fedcvr_ray.analysis.evidence.study import Study
+from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.prose.answer import answer_paragraphs
 from fedcvr_ray.analysis.prose.guarantees import privacy_paragraphs
 from fedcvr_ray.analysis.prose.methods import methods_paragraphs
 from fedcvr_ray.analysis.tables import detail_tables, result_tables
-from fedcvr_ray.analysis.tables.table_files import Table
+from fedcvr_ray.analysis.tables.table_files import ReportTable
 
 
 @dataclass(frozen=True)
@@ -21,60 +21,60 @@ class Section:
     title: str
     paragraphs: list[str] = field(default_factory=list)
     charts: list[Chart] = field(default_factory=list)
-    tables: list[Table] = field(default_factory=list)
-    files_only: list[Table] = field(default_factory=list)
+    tables: list[ReportTable] = field(default_factory=list)
+    files_only: list[ReportTable] = field(default_factory=list)
     """Tables that are too long to read on a page."""
 
 
-def sections(study: Study) -> list[Section]:
+def sections(evidence: Evidence) -> list[Section]:
     """The sections that have something to show."""
-    settings, tests = standings(study), comparison_rows(study)
-    summaries = result_tables.summaries(study)
-    divisions = detail_charts.divisions(study)
+    settings, tests = standings(evidence), comparison_rows(evidence)
+    summaries = result_tables.summaries(evidence)
+    divisions = detail_charts.divisions(evidence)
     # Figures of single models show the first of the settings where the most can be compared.
     focus = max(settings, key=lambda standing: sum(bool(cell.ok) for cell in standing.ranked))
     found = [
         Section(
             "Answer",
-            answer_paragraphs(study, settings, tests),
-            tables=[result_tables.best(study, settings)],
+            answer_paragraphs(evidence, settings, tests),
+            tables=[result_tables.best(evidence, settings)],
         ),
-        Section("Runs that did not finish", tables=[detail_tables.unfinished(study)]),
+        Section("Runs that did not finish", tables=[detail_tables.unfinished(evidence)]),
         Section(
             "Performance",
-            charts=sweep_charts(study),
+            charts=sweep_charts(evidence),
             tables=[
-                result_tables.performance(study, summaries),
-                result_tables.sensitivity(study, summaries),
+                result_tables.performance(evidence, summaries),
+                result_tables.sensitivity(evidence, summaries),
                 result_tables.significance(tests),
             ],
         ),
         Section(
             "Training",
-            charts=[*round_charts.convergence(study), *round_charts.signal_to_noise(study)],
+            charts=[*round_charts.convergence(evidence), *round_charts.signal_to_noise(evidence)],
             tables=[
-                result_tables.ablation(study, summaries),
-                detail_tables.signal_to_noise(study),
-                detail_tables.search(study),
+                result_tables.ablation(evidence, summaries),
+                detail_tables.signal_to_noise(evidence),
+                detail_tables.search(evidence),
             ],
         ),
         Section(
             "Final models",
             charts=[
-                *detail_charts.curves(study, focus),
-                *detail_charts.importance(study, focus.ranked[0]),
+                *detail_charts.curves(evidence, focus),
+                *detail_charts.importance(evidence, focus.ranked[0]),
             ],
-            tables=[*detail_tables.sites(study), detail_tables.subgroups(study)],
-            files_only=[detail_tables.calibration(study), detail_tables.importance(study)],
+            tables=[*detail_tables.sites(evidence), detail_tables.subgroups(evidence)],
+            files_only=[detail_tables.calibration(evidence), detail_tables.importance(evidence)],
         ),
         Section(
             "Clients and cost",
-            charts=[*detail_charts.partition(divisions), *detail_charts.cost(study)],
-            tables=[detail_tables.partition(divisions), detail_tables.cost(study)],
+            charts=[*detail_charts.partition(divisions), *detail_charts.cost(evidence)],
+            tables=[detail_tables.partition(divisions), detail_tables.cost(evidence)],
         ),
-        Section("Privacy", privacy_paragraphs(study)),
-        Section("Methods", methods_paragraphs(study)),
-        Section("Data", distinct(study.info.credits)),
+        Section("Privacy", privacy_paragraphs(evidence)),
+        Section("Methods", methods_paragraphs(evidence)),
+        Section("Data", distinct(evidence.info.credits)),
     ]
     for section in found:
         for tables in (section.tables, section.files_only):

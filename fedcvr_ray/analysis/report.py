@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from fedcvr_ray.analysis.contents import sections
 from fedcvr_ray.analysis.drawing.figure_files import render
 from fedcvr_ray.analysis.evidence.combining import combined
-from fedcvr_ray.analysis.evidence.study import Study
+from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.tables.table_files import as_csv, as_latex
 from fedcvr_ray.analysis.wording import counted
 from fedcvr_ray.errors import InputError
@@ -28,7 +28,7 @@ def write_report(studies: Sequence[Tables], folder: Path, *, processes: int = 1)
     """Report on the studies together, on at most `processes` cores, and return the page's path."""
     if empty := [tables.info.name for tables in studies if tables.runs.empty]:
         raise InputError(f"{empty[0]}: no run has finished yet. Resume it with fedcvr tune.")
-    study = Study(combined([shareable_tables(tables) for tables in studies]))
+    study = Evidence(combined([shareable_tables(tables) for tables in studies]))
     contents = sections(study)
     charts = [chart for section in contents for chart in section.charts]
     files = {f"figures/{name}": data for name, data in render(charts, processes).items()}

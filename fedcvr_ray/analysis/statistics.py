@@ -2,33 +2,33 @@
 
 import pandas as pd
 
-from fedcvr_ray.analysis.evidence.cells import Cell
+from fedcvr_ray.analysis.evidence.cells import CellResults
 from fedcvr_ray.analysis.evidence.inference import Row
-from fedcvr_ray.analysis.evidence.study import Study
+from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.measures import CALIBRATION, MEASURES
 from fedcvr_ray.results.tables import Tables
 
 
 def summary(tables: Tables) -> pd.DataFrame:
     """A row per cell. The means cover its `ok` runs, and the others are counted beside them."""
-    study = Study(tables)
-    return pd.DataFrame([summary_row(study, cell) for cell in study.cells])
+    evidence = Evidence(tables)
+    return pd.DataFrame([summary_row(evidence, cell) for cell in evidence.cells])
 
 
-def identity(study: Study, cell: Cell) -> Row:
+def identity(evidence: Evidence, cell: CellResults) -> Row:
     """The columns that say which cell a row is about, with the axes as they were asked for."""
     axes = {
         f"{axis}_asked" if axis.startswith("epsilon") else axis: cell.asked[axis]
-        for axis in study.axes
+        for axis in evidence.axes
     }
     return {"cell": cell.asked["cell"], "arm": cell.arm, "strategy": cell.strategy} | axes
 
 
-def summary_row(study: Study, cell: Cell) -> Row:
+def summary_row(evidence: Evidence, cell: CellResults) -> Row:
     statuses = [run["status"] for run in cell.runs]
-    row = identity(study, cell)
+    row = identity(evidence, cell)
     row |= {status: statuses.count(status) for status in ("ok", "diverged", "failed")}
-    row |= {"unit": cell.estimate(study.metric).unit, "units": cell.estimate(study.metric).n}
+    row |= {"unit": cell.estimate(evidence.metric).unit, "units": cell.estimate(evidence.metric).n}
     row |= {column: cell.worst(column) for column in ("epsilon", "epsilon_patient")}
     for measure in (*MEASURES, *CALIBRATION):
         for part in ("mean", "std", "low", "high"):

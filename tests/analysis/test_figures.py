@@ -8,12 +8,12 @@ from matplotlib.text import Text
 from fedcvr_ray.analysis.charts.chart import Axis, Chart, Panel, Series, Style
 from fedcvr_ray.analysis.contents import sections
 from fedcvr_ray.analysis.drawing.layout import draw
-from fedcvr_ray.analysis.evidence.study import Study
+from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.statistics import summary
 
 
 def charts(tables):
-    return {chart.name: chart for section in sections(Study(tables)) for chart in section.charts}
+    return {chart.name: chart for section in sections(Evidence(tables)) for chart in section.charts}
 
 
 @pytest.mark.filterwarnings("ignore:Glyph")

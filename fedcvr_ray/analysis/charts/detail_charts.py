@@ -23,10 +23,10 @@ from fedcvr_ray.analysis.charts.facets import (
     style_of,
 )
 from fedcvr_ray.analysis.charts.sweep_charts import setting_axis
-from fedcvr_ray.analysis.evidence.cells import Cell, distinct, grouped, records
+from fedcvr_ray.analysis.evidence.cells import CellResults, distinct, grouped, records
 from fedcvr_ray.analysis.evidence.inference import Row
 from fedcvr_ray.analysis.evidence.standings import Standing
-from fedcvr_ray.analysis.evidence.study import Study
+from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.wording import counted, fixed, levels
 
 MOST_FEATURES = 15
@@ -40,25 +40,25 @@ _DIAGONAL = Series("", Style("#BBBBBB", DASHES[2]), [0, 1], [0, 1])
 _DIVISION = ("clients", "partition", "alpha", "rows_per_client")
 
 
-def curves(study: Study, standing: Standing) -> Iterator[Chart]:
+def curves(evidence: Evidence, standing: Standing) -> Iterator[Chart]:
     by_strategy = grouped(
-        [c for c in study.cells if c in standing.ranked and c.ok], lambda c: c.strategy
+        [c for c in evidence.cells if c in standing.ranked and c.ok], lambda c: c.strategy
     )
     styles = {
-        cell: replace(style_of(study, cell, variant), marker="")
+        cell: replace(style_of(evidence, cell, variant), marker="")
         for same in by_strategy.values()
         for variant, cell in enumerate(same[:MOST_VARIANTS])
     }
     cells = list(styles)[:MOST_LINES]
     points = grouped(
-        study.details("curves", ["curve", "x"], cells), lambda p: (p[1]["curve"], p[0])
+        evidence.details("curves", ["curve", "x"], cells), lambda p: (p[1]["curve"], p[0])
     )
     panels = []
     for curve, (title, x, y) in _CURVES.items():
         series = [] if curve == "precision_recall" else [_DIAGONAL]
         for cell in cells:
             rows = [row for _, row in points.get((curve, cell), []) if row["y"] is not None]
-            marker = style_of(study, cell).marker if curve == "calibration" else ""
+            marker = style_of(evidence, cell).marker if curve == "calibration" else ""
             if rows:
                 xs, ys = ([row[name] for row in rows] for name in "xy")
                 series.append(Series(cell.name, replace(styles[cell], marker=marker), xs, ys))
@@ -68,13 +68,13 @@ def curves(study: Study, standing: Standing) -> Iterator[Chart]:
     if panels:
         caption = "The final models on the test rows, averaged over replicates"
         caption += f" ({standing.setting})." if standing.setting else "."
-        if len(cells) < len(study.cells):
+        if len(cells) < len(evidence.cells):
             caption += " curves.parquet holds the curves of every run."
         yield Chart("curves", caption, panels, columns=2)
 
 
-def importance(study: Study, cell: Cell) -> Iterator[Chart]:
-    rows = [row for _, row in study.details("importance", ["site", "feature"], [cell])]
+def importance(evidence: Evidence, cell: CellResults) -> Iterator[Chart]:
+    rows = [row for _, row in evidence.details("importance", ["site", "feature"], [cell])]
     drops = {(r["feature"], r["site"]): r["auc_drop"] for r in rows if r["auc_drop"] is not None}
     if not drops:
         return
@@ -85,7 +85,7 @@ def importance(study: Study, cell: Cell) -> Iterator[Chart]:
         f"Permutation importance for {cell.label}: the fall in a site's AUC when one feature is "
         "shuffled among its test rows. Darker is larger."
     )
-    if len(features) > MOST_FEATURES or len(sites) > MOST_SITES or len(study.cells) > 1:
+    if len(features) > MOST_FEATURES or len(sites) > MOST_SITES or len(evidence.cells) > 1:
         caption += " tables/importance.csv holds every feature, site and configuration."
     features, sites = features[:MOST_FEATURES], sites[:MOST_SITES]
     grid = [[drops.get((feature, site)) for site in sites] for feature in features]
@@ -94,8 +94,10 @@ def importance(study: Study, cell: Cell) -> Iterator[Chart]:
     yield Chart("importance", caption, [Panel("Fall in AUC when shuffled", x, y, heat=heat)])
 
 
-def cost(study: Study) -> Iterator[Chart]:
-    facets = arrange(study, [cell for cell in study.federated if cell.ok], ["clients"], most=1)
+def cost(evidence: Evidence) -> Iterator[Chart]:
+    facets = arrange(
+        evidence, [cell for cell in evidence.federated if cell.ok], ["clients"], most=1
+    )
     if not facets.shown:
         return
     [facet] = facets.shown
@@ -120,11 +122,11 @@ def cost(study: Study) -> Iterator[Chart]:
         yield Chart("cost", caption + facets.note, panels, columns=2)
 
 
-def divisions(study: Study) -> dict[str, list[Row]]:
+def divisions(evidence: Evidence) -> dict[str, list[Row]]:
     """Each way in which the study divides the rows, with one run's rows of `partition`."""
-    frame = study.tables.partition
+    frame = evidence.tables.partition
     examples: dict[str, str] = {}
-    for cell in study.federated:
+    for cell in evidence.federated:
         division = {name: cell.typical.get(name) for name in _DIVISION}
         data = {name: cell.value(name) for name in ("sites", "heterogeneity")}
         if cell.ok and cell.typical["holdout"] is not None:

@@ -7,9 +7,16 @@ from typing import Any
 import numpy as np
 
 from fedcvr_ray.analysis.charts.chart import DASHES, GREY, Series, Style, strategy_style
-from fedcvr_ray.analysis.evidence.cells import Cell, Item, by_setting, distinct, grouped, matching
+from fedcvr_ray.analysis.evidence.cells import (
+    CellResults,
+    Item,
+    by_setting,
+    distinct,
+    grouped,
+    matching,
+)
 from fedcvr_ray.analysis.evidence.inference import Row
-from fedcvr_ray.analysis.evidence.study import Study
+from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.wording import level, levels, listed, strategy_name
 
 MOST_PANELS = 12
@@ -18,19 +25,19 @@ MOST_VARIANTS = 4
 
 
 @dataclass(frozen=True)
-class Line:
+class ChartLine:
     label: str
     style: Style
-    cells: list[Cell]
+    cells: list[CellResults]
 
 
 @dataclass(frozen=True)
 class Facet:
     title: str
-    lines: list[Line]
+    lines: list[ChartLine]
 
     @property
-    def cells(self) -> list[Cell]:
+    def cells(self) -> list[CellResults]:
         return [cell for line in self.lines for cell in line.cells]
 
 
@@ -41,20 +48,20 @@ class Facets:
     """What the panels have in common, and what was left out."""
 
 
-def style_of(study: Study, cell: Cell, variant: int = 0) -> Style:
-    return strategy_style(cell.strategy, study.strategies, variant)
+def style_of(evidence: Evidence, cell: CellResults, variant: int = 0) -> Style:
+    return strategy_style(cell.strategy, evidence.strategies, variant)
 
 
 def arrange(
-    study: Study,
-    cells: Sequence[Cell],
+    evidence: Evidence,
+    cells: Sequence[CellResults],
     along: Sequence[str] = (),
     most: int = MOST_PANELS,
     one_line: bool = False,
 ) -> Facets:
     """A line for each contender, running `along` some factors; a panel for each of the rest."""
-    cells = _that_vary(study, cells, along)
-    rest = [name for name in study.factors if name not in along and _levels(cells, name) > 1]
+    cells = _that_vary(evidence, cells, along)
+    rest = [name for name in evidence.factors if name not in along and _levels(cells, name) > 1]
     if one_line or not _arms_fit_in_a_panel(cells, rest):
         rest = ["arm", *rest] if _levels(cells, "arm") > 1 else rest
     strategies = len({cell.strategy for cell in cells})
@@ -65,13 +72,13 @@ def arrange(
         and ("arm" in rest or len({cell.name for cell in cells}) == strategies)
     ):
         swept = [
-            n for n in rest if n not in ("arm", "rows", "test") and _that_vary(study, cells, [n])
+            n for n in rest if n not in ("arm", "rows", "test") and _that_vary(evidence, cells, [n])
         ]
         fitting = (n for n in swept if _levels(cells, n) <= min(MOST_VARIANTS, 8 // strategies))
         varied = next(fitting, None)
     rest = [name for name in rest if name != varied]
 
-    def label(cell: Cell) -> str:
+    def label(cell: CellResults) -> str:
         name = strategy_name(cell.strategy) if "arm" in rest else cell.name
         value = cell.value(varied) if varied else None
         return name if varied is None or value is None else f"{name}, {level(varied, value)}"
@@ -84,12 +91,12 @@ def arrange(
             for name, group in grouped(members, lambda cell: cell.strategy).items()
         ]
     kept = _thinned(panels, most)
-    styles = _styles(study, [(label(cell), cell) for _, members in kept for cell in members])
+    styles = _styles(evidence, [(label(cell), cell) for _, members in kept for cell in members])
     facets = [
         Facet(
-            _title(study, setting),
+            _title(evidence, setting),
             [
-                Line(name, styles[name], group)
+                ChartLine(name, styles[name], group)
                 for name, group in grouped(members, label).items()
                 if name in styles
             ],
@@ -98,19 +105,19 @@ def arrange(
     ]
     facets = [facet for facet in facets if facet.lines]
     shown = {cell for facet in facets for cell in facet.cells}
-    return Facets(facets, _note(study, cells, shown, [*along, *rest, varied or ""]))
+    return Facets(facets, _note(evidence, cells, shown, [*along, *rest, varied or ""]))
 
 
-def references(study: Study, facet: Facet, along: Sequence[str] = ()) -> list[Series]:
+def references(evidence: Evidence, facet: Facet, along: Sequence[str] = ()) -> list[Series]:
     """The baselines that were scored on the panel's test rows, as levels."""
-    factors = [name for name in study.factors if name not in along]
-    found = [cell for _, cell in matching(facet.cells[:1], study.baselines, factors)]
-    names = distinct(cell.name for cell in study.baselines)
+    factors = [name for name in evidence.factors if name not in along]
+    found = [cell for _, cell in matching(facet.cells[:1], evidence.baselines, factors)]
+    names = distinct(cell.name for cell in evidence.baselines)
     return [
         Series(name, Style(GREY, DASHES[1 + names.index(name) % (len(DASHES) - 1)]), None, mean)
         for name, cells in grouped(found, lambda cell: cell.name).items()
-        if (mean := study.mean(cells[0])) is not None
-        and all(cell.complete and study.mean(cell) == mean for cell in cells)
+        if (mean := evidence.mean(cells[0])) is not None
+        and all(cell.complete and evidence.mean(cell) == mean for cell in cells)
     ]
 
 
@@ -122,19 +129,21 @@ def spread_out(items: Sequence[Item], most: int) -> list[Item]:
     ]
 
 
-def _levels(cells: Sequence[Cell], factor: str) -> int:
+def _levels(cells: Sequence[CellResults], factor: str) -> int:
     return len(distinct(cell.value(factor) for cell in cells))
 
 
-def _that_vary(study: Study, cells: Sequence[Cell], along: Sequence[str]) -> list[Cell]:
+def _that_vary(
+    evidence: Evidence, cells: Sequence[CellResults], along: Sequence[str]
+) -> list[CellResults]:
     """The cells of the contenders that have at least two values of each of `along`."""
     placed = [cell for cell in cells if all(cell.value(name) is not None for name in along)]
-    lines = study.lines(placed, along)
+    lines = evidence.lines(placed, along)
     long = {line[0].name for line in lines if all(_levels(line, name) > 1 for name in along)}
     return [cell for cell in placed if cell.name in long]
 
 
-def _arms_fit_in_a_panel(cells: Sequence[Cell], factors: Sequence[str]) -> bool:
+def _arms_fit_in_a_panel(cells: Sequence[CellResults], factors: Sequence[str]) -> bool:
     contenders = distinct((cell.arm, cell.strategy) for cell in cells)
     mixed = [arm for arm, pairs in grouped(contenders, lambda p: p[0]).items() if len(pairs) > 1]
     if len(mixed) > 1 or len(contenders) > MOST_LINES:
@@ -146,7 +155,9 @@ def _arms_fit_in_a_panel(cells: Sequence[Cell], factors: Sequence[str]) -> bool:
     )
 
 
-def _thinned(panels: list[tuple[Row, list[Cell]]], most: int) -> list[tuple[Row, list[Cell]]]:
+def _thinned(
+    panels: list[tuple[Row, list[CellResults]]], most: int
+) -> list[tuple[Row, list[CellResults]]]:
     """Drop values of the factor that has the most, keeping its extremes, until the panels fit."""
     values: dict[str, list[Any]] = {
         name: distinct(setting.get(name) for setting, _ in panels)
@@ -171,27 +182,32 @@ def _thinned(panels: list[tuple[Row, list[Cell]]], most: int) -> list[tuple[Row,
         wanted[max(reversed(wanted), key=lambda name: wanted[name])] -= 1
 
 
-def _styles(study: Study, labelled: list[tuple[str, Cell]]) -> dict[str, Style]:
+def _styles(evidence: Evidence, labelled: list[tuple[str, CellResults]]) -> dict[str, Style]:
     firsts = list(dict(labelled).items())[:MOST_LINES]
     return {
-        name: style_of(study, cell, variant)
+        name: style_of(evidence, cell, variant)
         for same in grouped(firsts, lambda pair: pair[1].strategy).values()
         for variant, (name, cell) in enumerate(same)
     }
 
 
-def _title(study: Study, setting: Row) -> str:
+def _title(evidence: Evidence, setting: Row) -> str:
     """An arm's name stands for whatever is the same throughout the arm."""
     if arm := setting.get("arm"):
-        implied = [name for name in study.factors if _levels(study.arms[arm], name) == 1]
+        implied = [name for name in evidence.factors if _levels(evidence.arms[arm], name) == 1]
         return levels({name: value for name, value in setting.items() if name not in implied})
     return levels(setting | {"arm": None})
 
 
-def _note(study: Study, cells: Sequence[Cell], shown: set[Cell], visible: Sequence[str]) -> str:
+def _note(
+    evidence: Evidence,
+    cells: Sequence[CellResults],
+    shown: set[CellResults],
+    visible: Sequence[str],
+) -> str:
     common = [
         level(name, value)
-        for name in study.factors
+        for name in evidence.factors
         if name not in visible
         for value in distinct(cell.value(name) for cell in cells)
     ]

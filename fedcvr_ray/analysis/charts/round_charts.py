@@ -8,45 +8,47 @@ import numpy as np
 from fedcvr_ray.analysis.charts.chart import DASHES, Axis, Chart, Panel, Series, Style
 from fedcvr_ray.analysis.charts.facets import arrange, references
 from fedcvr_ray.analysis.charts.sweep_charts import metric_axis
-from fedcvr_ray.analysis.evidence.cells import Cell
-from fedcvr_ray.analysis.evidence.study import Study
+from fedcvr_ray.analysis.evidence.cells import CellResults
+from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.evidence.trajectories import SNR_NAMES
 
 MOST_POINTS = 200
 
 
-def convergence(study: Study) -> Iterator[Chart]:
-    facets = arrange(study, [cell for cell in study.federated if _has(study, cell, study.metric)])
+def convergence(evidence: Evidence) -> Iterator[Chart]:
+    facets = arrange(
+        evidence, [cell for cell in evidence.federated if _has(evidence, cell, evidence.metric)]
+    )
     panels = [
         Panel(
             facet.title + " † incomplete" * any(not cell.complete for cell in facet.cells),
             Axis("Round"),
-            metric_axis(study),
-            references(study, facet)
+            metric_axis(evidence),
+            references(evidence, facet)
             + [
-                _by_round(study, line.cells[0], study.metric, line.label, line.style)
+                _by_round(evidence, line.cells[0], evidence.metric, line.label, line.style)
                 for line in facet.lines
             ],
         )
         for facet in facets.shown
     ]
     if panels:
-        caption = f"{metric_axis(study).label} by round."
-        if any(len(cell.ok) > 1 for cell in study.federated):
+        caption = f"{metric_axis(evidence).label} by round."
+        if any(len(cell.ok) > 1 for cell in evidence.federated):
             caption += " Lines are means, and bands run from the lowest replicate to the highest."
         if any("†" in panel.title for panel in panels):
             caption += " † The means lack runs that did not finish."
         yield Chart("convergence", caption + facets.note, panels)
 
 
-def signal_to_noise(study: Study) -> Iterator[Chart]:
-    cells = [cell for cell in study.federated if _has(study, cell, "update_snr")]
-    facets = arrange(study, cells, one_line=True)
+def signal_to_noise(evidence: Evidence) -> Iterator[Chart]:
+    cells = [cell for cell in evidence.federated if _has(evidence, cell, "update_snr")]
+    facets = arrange(evidence, cells, one_line=True)
     panels = []
     for facet in facets.shown:
         [line] = facet.lines
         series = [
-            _by_round(study, line.cells[0], column, name, Style(line.style.colour, DASHES[at]))
+            _by_round(evidence, line.cells[0], column, name, Style(line.style.colour, DASHES[at]))
             for at, (column, name) in enumerate(SNR_NAMES.items())
         ]
         panels.append(
@@ -61,18 +63,22 @@ def signal_to_noise(study: Study) -> Iterator[Chart]:
         yield Chart("signal_to_noise", caption + facets.note, panels)
 
 
-def _has(study: Study, cell: Cell, column: str) -> bool:
-    return bool(cell.ok) and bool(np.isfinite(study.column("rounds", column, cell.typical)).any())
+def _has(evidence: Evidence, cell: CellResults, column: str) -> bool:
+    return bool(cell.ok) and bool(
+        np.isfinite(evidence.column("rounds", column, cell.typical)).any()
+    )
 
 
-def _by_round(study: Study, cell: Cell, column: str, label: str, style: Style) -> Series:
-    histories = [study.column("rounds", column, run) for run in cell.ok]
+def _by_round(
+    evidence: Evidence, cell: CellResults, column: str, label: str, style: Style
+) -> Series:
+    histories = [evidence.column("rounds", column, run) for run in cell.ok]
     length = min(map(len, histories))  # The number of rounds may itself have been searched.
     kept = np.linspace(0, length - 1, min(length, MOST_POINTS)).round().astype(int)
     values = np.array([history[kept] for history in histories])
     values[~np.isfinite(values)] = np.nan
     values = values[~np.isnan(values).all(axis=1)] if np.isfinite(values).any() else values
     band = (values.min(axis=0), values.max(axis=0)) if len(values) > 1 else None
-    rounds = study.column("rounds", "round", cell.typical)[kept]
+    rounds = evidence.column("rounds", "round", cell.typical)[kept]
     marker = style.marker or "o" if length == 1 else ""
     return Series(label, replace(style, marker=marker), rounds, values.mean(axis=0), band)

@@ -9,34 +9,34 @@ import numpy as np
 
 from fedcvr_ray.analysis.charts.chart import GREY, Axis, Chart, Heat, Panel, Series, Style
 from fedcvr_ray.analysis.charts.facets import Facets, arrange, references, spread_out, style_of
-from fedcvr_ray.analysis.evidence.cells import Cell, distinct, grouped
-from fedcvr_ray.analysis.evidence.study import Study
+from fedcvr_ray.analysis.evidence.cells import CellResults, distinct, grouped
+from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.wording import METRIC_NAMES, capital, plain, rounded_up, score, symbol
 
 MOST_OTHER_AXES = 3
 MOST_DOTS = 32
 _BARS = "Points are means and bars are one standard deviation over replicates."
 _LOST = Style(GREY, None, "o", hollow=True)
-Position = Callable[[Cell], Any]
+Position = Callable[[CellResults], Any]
 
 
-def sweep_charts(study: Study) -> list[Chart]:
-    cells = [cell for cell in study.federated if study.mean(cell) is not None]
-    found = list(_against_axes(study, cells))
+def sweep_charts(evidence: Evidence) -> list[Chart]:
+    cells = [cell for cell in evidence.federated if evidence.mean(cell) is not None]
+    found = list(_against_axes(evidence, cells))
     drawn = {cell for _, facets in found for facet in facets.shown for cell in facet.cells}
     charts = [chart for chart, _ in found]
     for rows, some in grouped(cells, lambda cell: cell.value("rows")).items():
         name = "heat_map_synthetic" if rows == "synthetic clients" else "heat_map"
-        charts += _heat_map(study, some, name)
+        charts += _heat_map(evidence, some, name)
     crowded = any(len(facet.lines) > 4 for _, facets in found for facet in facets.shown)
-    few = len(study.cells) <= MOST_DOTS
-    if len(study.cells) > 1 and (not charts or (few and (crowded or drawn != set(cells)))):
-        charts = [*_overview(study), *charts]
+    few = len(evidence.cells) <= MOST_DOTS
+    if len(evidence.cells) > 1 and (not charts or (few and (crowded or drawn != set(cells)))):
+        charts = [*_overview(evidence), *charts]
     return charts
 
 
-def metric_axis(study: Study) -> Axis:
-    return Axis(capital(METRIC_NAMES[study.metric]))
+def metric_axis(evidence: Evidence) -> Axis:
+    return Axis(capital(METRIC_NAMES[evidence.metric]))
 
 
 def setting_axis(label: str, values: list[Any], log: bool = False) -> tuple[Axis, dict[Any, float]]:
@@ -54,20 +54,22 @@ def setting_axis(label: str, values: list[Any], log: bool = False) -> tuple[Axis
     return Axis(label, categories=names), {value: at for at, value in enumerate(values)}
 
 
-def _against_axes(study: Study, cells: list[Cell]) -> Iterator[tuple[Chart, Facets]]:
+def _against_axes(evidence: Evidence, cells: list[CellResults]) -> Iterator[tuple[Chart, Facets]]:
     by_sigma = [cell for cell in cells if cell.noise and cell.noise[0] == "sigma"]
-    yield from _against(study, cells, "clients", "clients", "Clients")
-    yield from _against(study, by_sigma, "noise", "sigma", "Noise multiplier σ", _noise_value)
+    yield from _against(evidence, cells, "clients", "clients", "Clients")
+    yield from _against(evidence, by_sigma, "noise", "sigma", "Noise multiplier σ", _noise_value)
     for column, label in (("epsilon_patient", "True ε per patient"), ("epsilon", "True ε")):
         if covered := [cell for cell in cells if math.isfinite(cell.worst(column) or math.inf)]:
-            yield from _against(study, covered, "noise", "epsilon", label, _spent(column))
+            yield from _against(evidence, covered, "noise", "epsilon", label, _spent(column))
             break
-    others = [name for name in study.factors if name in study.axes and name != "clients"]
-    for name in sorted(others, key=lambda name: name not in study.numeric_axes)[:MOST_OTHER_AXES]:
-        yield from _against(study, cells, name, name, symbol(name))
+    others = [name for name in evidence.factors if name in evidence.axes and name != "clients"]
+    for name in sorted(others, key=lambda name: name not in evidence.numeric_axes)[
+        :MOST_OTHER_AXES
+    ]:
+        yield from _against(evidence, cells, name, name, symbol(name))
 
 
-def _noise_value(cell: Cell) -> float:
+def _noise_value(cell: CellResults) -> float:
     return cell.value("noise")[1]
 
 
@@ -76,14 +78,14 @@ def _spent(column: str) -> Position:
 
 
 def _against(
-    study: Study,
-    cells: list[Cell],
+    evidence: Evidence,
+    cells: list[CellResults],
     factor: str,
     name: str,
     label: str,
     position: Position | None = None,
 ) -> Iterator[tuple[Chart, Facets]]:
-    facets = arrange(study, cells, [factor])
+    facets = arrange(evidence, cells, [factor])
     if not facets.shown:
         return
     value = position or (lambda cell: cell.value(factor))
@@ -91,18 +93,18 @@ def _against(
     x, place = setting_axis(label, values, log=name in ("clients", "epsilon"))
     panels = []
     for facet in facets.shown:
-        series = references(study, facet, [factor])
+        series = references(evidence, facet, [factor])
         for at, line in enumerate(facet.lines):
             points = sorted(line.cells, key=lambda cell: place[value(cell)])
             xs = np.array([place[value(cell)] for cell in points], float)
             xs = _nudged(xs, x, values, (at - (len(facet.lines) - 1) / 2) / len(facet.lines))
             unordered = any(isinstance(each, str | bool) for each in values)
             style = replace(line.style, dashes=None) if unordered else line.style
-            mean, low, high = _spreads(study, points)
+            mean, low, high = _spreads(evidence, points)
             series.append(Series(line.label, style, xs, mean, (low, high)))
             series += _lost(points, xs, mean)
-        panels.append(Panel(facet.title, x, metric_axis(study), series))
-    caption = f"{metric_axis(study).label} against {label[0].lower() + label[1:]}. {_BARS}"
+        panels.append(Panel(facet.title, x, metric_axis(evidence), series))
+    caption = f"{metric_axis(evidence).label} against {label[0].lower() + label[1:]}. {_BARS}"
     if name == "epsilon":
         caption += " Runs with no such guarantee are left out."
     yield Chart(f"by_{name}", caption + facets.note, panels), facets
@@ -116,25 +118,25 @@ def _nudged(xs: np.ndarray, axis: Axis, values: list[Any], share: float) -> np.n
     return xs * (last / first) ** (0.05 * share) if axis.log else xs + 0.05 * share * (last - first)
 
 
-def _spreads(study: Study, cells: list[Cell]) -> np.ndarray:
-    estimates = [cell.estimate(study.metric) for cell in cells]
+def _spreads(evidence: Evidence, cells: list[CellResults]) -> np.ndarray:
+    estimates = [cell.estimate(evidence.metric) for cell in cells]
     mean, std = np.array([(each.mean, each.std) for each in estimates], float).T
     return np.array([mean, mean - std, mean + std])
 
 
-def _lost(cells: list[Cell], x: np.ndarray, y: np.ndarray) -> list[Series]:
+def _lost(cells: list[CellResults], x: np.ndarray, y: np.ndarray) -> list[Series]:
     lost = np.array([not cell.complete for cell in cells])
     return (
         [Series("† lacks runs that did not finish", _LOST, x[lost], y[lost])] if lost.any() else []
     )
 
 
-def _heat_map(study: Study, cells: list[Cell], name: str) -> Iterator[Chart]:
+def _heat_map(evidence: Evidence, cells: list[CellResults], name: str) -> Iterator[Chart]:
     targets = distinct(cell.noise[0] for cell in cells if cell.noise and cell.noise[1])
     cells = [
         c for c in cells if c.noise and targets and (c.noise[0] == targets[0] or not c.noise[1])
     ]
-    facets = arrange(study, cells, ["noise", "clients"], most=8, one_line=True)
+    facets = arrange(evidence, cells, ["noise", "clients"], most=8, one_line=True)
     shown = [cell for facet in facets.shown for cell in facet.cells]
     if not shown:
         return
@@ -144,8 +146,8 @@ def _heat_map(study: Study, cells: list[Cell], name: str) -> Iterator[Chart]:
     for facet in facets.shown:
         grid = {(cell.value("clients"), _noise_value(cell)): cell for cell in facet.cells}
         found = [[grid.get((count, noise)) for noise in noises] for count in counts]
-        means = [[cell and study.mean(cell) for cell in row] for row in found]
-        texts = [[_heat_text(study, cell) for cell in row] for row in found]
+        means = [[cell and evidence.mean(cell) for cell in row] for row in found]
+        texts = [[_heat_text(evidence, cell) for cell in row] for row in found]
         panels.append(
             Panel(
                 facet.title or facet.lines[0].label,
@@ -159,26 +161,26 @@ def _heat_map(study: Study, cells: list[Cell], name: str) -> Iterator[Chart]:
                 heat=Heat(np.array(means, float), texts),
             )
         )
-    caption = f"Mean {METRIC_NAMES[study.metric]} by noise and client count. Darker is higher."
+    caption = f"Mean {METRIC_NAMES[evidence.metric]} by noise and client count. Darker is higher."
     yield Chart(name, caption + facets.note, panels, columns=min(2, len(panels)))
 
 
-def _heat_text(study: Study, cell: Cell | None) -> str:
+def _heat_text(evidence: Evidence, cell: CellResults | None) -> str:
     if cell is None:
         return ""
-    return score(study.mean(cell)).removeprefix("0") + "†" * (not cell.complete)
+    return score(evidence.mean(cell)).removeprefix("0") + "†" * (not cell.complete)
 
 
-def _overview(study: Study) -> Iterator[Chart]:
-    scored = [cell for cell in study.cells if study.mean(cell) is not None]
+def _overview(evidence: Evidence) -> Iterator[Chart]:
+    scored = [cell for cell in evidence.cells if evidence.mean(cell) is not None]
     cells = scored[:MOST_DOTS]
     if not cells:
         return
-    mean, low, high = _spreads(study, cells)
+    mean, low, high = _spreads(evidence, cells)
     series = [
         Series(
             "",
-            replace(style_of(study, cell), dashes=None),
+            replace(style_of(evidence, cell), dashes=None),
             [mean[at]],
             [at],
             x_range=([low[at]], [high[at]]),
@@ -187,7 +189,7 @@ def _overview(study: Study) -> Iterator[Chart]:
     ]
     series += _lost(cells, mean, np.arange(len(cells)))
     y = Axis("", categories=tuple(cell.label for cell in cells))
-    caption = f"{metric_axis(study).label} of each configuration. {_BARS}"
+    caption = f"{metric_axis(evidence).label} of each configuration. {_BARS}"
     if len(cells) < len(scored):
         caption += f" Shown: the first {len(cells)} of {len(scored):,}; the tables hold all."
-    yield Chart("overview", caption, [Panel("", metric_axis(study), y, series)])
+    yield Chart("overview", caption, [Panel("", metric_axis(evidence), y, series)])

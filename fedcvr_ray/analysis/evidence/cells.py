@@ -27,7 +27,7 @@ def distinct(values: Iterable[Any]) -> list[Any]:
 
 
 @dataclass(eq=False)
-class Cell:
+class CellResults:
     """One set of replicates."""
 
     asked: Row
@@ -88,15 +88,15 @@ class Cell:
 
 
 def matching(
-    left: Sequence[Cell], right: Sequence[Cell], factors: Sequence[str]
-) -> list[tuple[Cell, Cell]]:
+    left: Sequence[CellResults], right: Sequence[CellResults], factors: Sequence[str]
+) -> list[tuple[CellResults, CellResults]]:
     """The pairs that agree on each of `factors` that matters to both, in linear time."""
 
-    def relevant(cell: Cell) -> tuple[str, ...]:
+    def relevant(cell: CellResults) -> tuple[str, ...]:
         return tuple(name for name in factors if cell.value(name) is not None)
 
     kinds = grouped(right, relevant)
-    indexes: dict[Any, dict[Any, list[Cell]]] = {}
+    indexes: dict[Any, dict[Any, list[CellResults]]] = {}
     pairs = []
     for cell in left:
         for kind, cells in kinds.items():
@@ -109,17 +109,19 @@ def matching(
     return pairs
 
 
-def by_factors(names: Sequence[str]) -> Callable[[Cell], tuple[Any, ...]]:
+def by_factors(names: Sequence[str]) -> Callable[[CellResults], tuple[Any, ...]]:
     return lambda cell: tuple(cell.value(name) for name in names)
 
 
-def by_setting(cells: Sequence[Cell], factors: Sequence[str]) -> list[tuple[Row, list[Cell]]]:
+def by_setting(
+    cells: Sequence[CellResults], factors: Sequence[str]
+) -> list[tuple[Row, list[CellResults]]]:
     """Each combination of `factors`, with its cells.
 
     A cell to which some factor cannot matter appears at each of that factor's values.
     """
 
-    def setting(cell: Cell) -> Row:
+    def setting(cell: CellResults) -> Row:
         return {name: cell.value(name) for name in factors if cell.value(name) is not None}
 
     leads = [group[0] for group in grouped(cells, by_factors(factors)).values()]

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from fedcvr_ray.analysis.evidence.cells import Cell, distinct, grouped, matching, records
+from fedcvr_ray.analysis.evidence.cells import CellResults, distinct, grouped, matching, records
 from fedcvr_ray.analysis.evidence.inference import PairedTest, Row, paired_test
-from fedcvr_ray.analysis.evidence.study import Study
+from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.wording import levels
 from fedcvr_ray.measures import LOWER_IS_BETTER, MEASURES
 from fedcvr_ray.results.tables import Tables
@@ -23,16 +23,16 @@ _DATA = ("sites", "heterogeneity")
 
 def comparisons(tables: Tables) -> pd.DataFrame:
     """A row per test of a − b: those of [[compare]], else each strategy against the first."""
-    return pd.DataFrame(comparison_rows(Study(tables)), columns=list(COLUMNS))
+    return pd.DataFrame(comparison_rows(Evidence(tables)), columns=list(COLUMNS))
 
 
-def comparison_rows(study: Study) -> list[Row]:
-    family = list(_planned(study) if study.info.compare else _against_first(study))
+def comparison_rows(evidence: Evidence) -> list[Row]:
+    family = list(_planned(evidence) if evidence.info.compare else _against_first(evidence))
     by_site = {}
     if any(site for *_, site in family):
-        by_site = {(row["run_id"], row["site"]): row for row in records(study.tables.sites)}
+        by_site = {(row["run_id"], row["site"]): row for row in records(evidence.tables.sites)}
 
-    def scores(cell: Cell, site: str | None) -> list[Row]:
+    def scores(cell: CellResults, site: str | None) -> list[Row]:
         if site is None:
             return cell.ok
         unscored = dict.fromkeys(MEASURES)
@@ -41,11 +41,11 @@ def comparison_rows(study: Study) -> list[Row]:
     rows = []
     for a, b, metric, site in family:
         test = paired_test(scores(a, site), scores(b, site), metric)
-        rows.append(_row(study, a, b, metric, site, test, len(family)))
+        rows.append(_row(evidence, a, b, metric, site, test, len(family)))
     return rows
 
 
-def equal_epsilon(cells: Sequence[Cell]) -> bool:
+def equal_epsilon(cells: Sequence[CellResults]) -> bool:
     """Whether the cells give a patient the same guarantee, to 2%.
 
     Where none gives a patient any, the mechanism's own ε decides.
@@ -69,7 +69,13 @@ def verdict(test: PairedTest, family: int, complete: bool) -> str:
 
 
 def _row(
-    study: Study, a: Cell, b: Cell, metric: str, site: str | None, test: PairedTest, family: int
+    evidence: Evidence,
+    a: CellResults,
+    b: CellResults,
+    metric: str,
+    site: str | None,
+    test: PairedTest,
+    family: int,
 ) -> Row:
     outcome = verdict(test, family, a.complete and b.complete)
     significant = outcome == "beyond noise"
@@ -83,7 +89,7 @@ def _row(
     }
     name_a, name_b = (
         f"{cell.name} ({levels({name: cell.factors[name] for name in apart})})"
-        if apart and len(study.arms[cell.arm]) > 1
+        if apart and len(evidence.arms[cell.arm]) > 1
         else cell.name
         for cell in (a, b)
     )
@@ -98,40 +104,42 @@ def _row(
     return dict(zip(COLUMNS, values, strict=True))
 
 
-def _planned(study: Study) -> Iterator[tuple[Cell, Cell, str, str | None]]:
-    for entry in study.info.compare:
-        first, *others = (study.arms.get(arm, []) for arm in entry["arms"])
+def _planned(evidence: Evidence) -> Iterator[tuple[CellResults, CellResults, str, str | None]]:
+    for entry in evidence.info.compare:
+        first, *others = (evidence.arms.get(arm, []) for arm in entry["arms"])
         for other in others:
-            for a, b in _like_with_like(study, first, other):
-                for metric in entry.get("metrics") or [study.metric]:
+            for a, b in _like_with_like(evidence, first, other):
+                for metric in entry.get("metrics") or [evidence.metric]:
                     yield a, b, metric, entry.get("site")
 
 
-def _against_first(study: Study) -> Iterator[tuple[Cell, Cell, str, None]]:
+def _against_first(evidence: Evidence) -> Iterator[tuple[CellResults, CellResults, str, None]]:
     """Within an arm that sweeps strategies, its first. For any other arm, the study's first."""
-    contenders = list(grouped(study.cells, lambda cell: (cell.arm, cell.strategy)).values())
+    contenders = list(grouped(evidence.cells, lambda cell: (cell.arm, cell.strategy)).values())
     by_arm = grouped(contenders, lambda cells: cells[0].arm)
     for in_arm in by_arm.values():
         on_its_own = len(in_arm) > 1 and not in_arm[0][0].is_baseline
         reference = in_arm[0] if on_its_own else contenders[0]
         for cells in in_arm:
             if cells is not reference:
-                for a, b in _like_with_like(study, cells, reference):
+                for a, b in _like_with_like(evidence, cells, reference):
                     if a.test == b.test and len(distinct([a.rows, b.rows])) < 2:
-                        yield a, b, study.metric, None
+                        yield a, b, evidence.metric, None
 
 
-def _like_with_like(study: Study, a: list[Cell], b: list[Cell]) -> list[tuple[Cell, Cell]]:
+def _like_with_like(
+    evidence: Evidence, a: list[CellResults], b: list[CellResults]
+) -> list[tuple[CellResults, CellResults]]:
     """Pair cells at equal values of each factor, but for those that set the two sides apart."""
 
-    def values(cells: list[Cell], name: str) -> set[object]:
+    def values(cells: list[CellResults], name: str) -> set[object]:
         return {cell.factors[name] for cell in cells} - {None}
 
     def held_equal(name: str) -> bool:
         ours, theirs = values(a, name), values(b, name)
         return bool(ours & theirs) or name in _DATA
 
-    factors = [name for name in study.factors if held_equal(name)]
+    factors = [name for name in evidence.factors if held_equal(name)]
     by_strategy = [grouped(cells, lambda cell: cell.strategy) for cells in (a, b)]
     if common := [strategy for strategy in by_strategy[0] if strategy in by_strategy[1]]:
         return [

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from math import comb
 
-from fedcvr_ray.analysis.evidence.cells import Cell, by_setting, grouped
+from fedcvr_ray.analysis.evidence.cells import CellResults, by_setting, grouped
 from fedcvr_ray.analysis.evidence.comparisons import equal_epsilon, verdict
 from fedcvr_ray.analysis.evidence.inference import PairedTest, paired_test
-from fedcvr_ray.analysis.evidence.study import Study
+from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.wording import levels
 from fedcvr_ray.measures import LOWER_IS_BETTER
 
@@ -16,7 +16,7 @@ class Standing:
     """The cells that compete in one setting."""
 
     setting: str
-    ranked: list[Cell]
+    ranked: list[CellResults]
     """Best mean first. A cell that lost runs ranks below those that did not."""
     tests: list[PairedTest]
     """The first against each of the others."""
@@ -44,21 +44,21 @@ class Standing:
         return equal_epsilon(self.ranked)
 
 
-def ranked(cells: list[Cell], metric: str) -> list[Cell]:
+def ranked(cells: list[CellResults], metric: str) -> list[CellResults]:
     sign = 1 if metric in LOWER_IS_BETTER else -1
 
-    def rank(cell: Cell) -> tuple[bool, bool, float]:
+    def rank(cell: CellResults) -> tuple[bool, bool, float]:
         mean = cell.estimate(metric).mean
         return mean is None, not cell.complete, sign * (mean or 0)
 
     return sorted(cells, key=rank)
 
 
-def standings(study: Study) -> list[Standing]:
+def standings(evidence: Evidence) -> list[Standing]:
     """Baselines are references, and compete only in a study of nothing else."""
     settings = [
-        (levels(setting), ranked(_each_once(field), study.metric))
-        for setting, field in by_setting(study.federated or study.cells, study.factors)
+        (levels(setting), ranked(_each_once(field), evidence.metric))
+        for setting, field in by_setting(evidence.federated or evidence.cells, evidence.factors)
     ]
     # The leader is picked after the fact, so every pair that could have been tested counts.
     family = sum(comb(len(field), 2) for _, field in settings)
@@ -66,14 +66,14 @@ def standings(study: Study) -> list[Standing]:
         Standing(
             setting,
             field,
-            [paired_test(field[0].ok, other.ok, study.metric) for other in field[1:]],
+            [paired_test(field[0].ok, other.ok, evidence.metric) for other in field[1:]],
             family,
         )
         for setting, field in settings
     ]
 
 
-def _each_once(cells: list[Cell]) -> list[Cell]:
+def _each_once(cells: list[CellResults]) -> list[CellResults]:
     """Runs that appear under two arms are not their own rivals."""
     same = grouped(cells, lambda cell: frozenset(run["run_id"] for run in cell.runs))
     return [first for first, *_ in same.values()]

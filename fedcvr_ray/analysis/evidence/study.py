@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedcvr_ray.analysis.evidence.cells import (
-    Cell,
+    CellResults,
     by_factors,
     distinct,
     grouped,
@@ -26,7 +26,7 @@ from fedcvr_ray.results.tables import Tables
 from fedcvr_ray.settings import NOISE_SETTINGS
 
 
-class Study:
+class Evidence:
     def __init__(self, tables: Tables) -> None:
         self.tables = tables
         self.info = tables.info
@@ -45,7 +45,7 @@ class Study:
             run["late_stability"] = late_stability(history)
         by_cell = grouped(self.runs, lambda run: run["cell"])
         self.cells = [
-            Cell(row, by_cell[row["cell"]])
+            CellResults(row, by_cell[row["cell"]])
             for row in records(tables.cells)
             if row["cell"] in by_cell
         ]
@@ -57,7 +57,7 @@ class Study:
         self._name_cells()
         self.factors = self._set_factors()
 
-    def mean(self, cell: Cell) -> float | None:
+    def mean(self, cell: CellResults) -> float | None:
         return cell.estimate(self.metric).mean
 
     @property
@@ -69,12 +69,12 @@ class Study:
             and not any(isinstance(cell.value(name), str | bool) for cell in self.cells)
         ]
 
-    def lines(self, cells: Sequence[Cell], along: Sequence[str]) -> list[list[Cell]]:
+    def lines(self, cells: Sequence[CellResults], along: Sequence[str]) -> list[list[CellResults]]:
         """The groups of cells that differ in nothing but `along`."""
         rest = by_factors([name for name in self.factors if name not in along])
         return list(grouped(cells, lambda cell: (cell.name, rest(cell))).values())
 
-    def late_snr(self, cell: Cell) -> Row:
+    def late_snr(self, cell: CellResults) -> Row:
         return {
             name: late_median([self.column("rounds", name, run) for run in cell.ok])
             for name in SNR_NAMES
@@ -95,9 +95,9 @@ class Study:
         self,
         table: str,
         keys: Sequence[str],
-        cells: Sequence[Cell],
+        cells: Sequence[CellResults],
         only: tuple[str, str] | None = None,
-    ) -> list[tuple[Cell, Row]]:
+    ) -> list[tuple[CellResults, Row]]:
         """A per-run table averaged over each cell's finished runs, a row per value of `keys`.
 
         `only` is a column and the value that it must have.

@@ -4,7 +4,7 @@ from fedcvr_ray.analysis.evidence.cells import distinct, grouped
 from fedcvr_ray.analysis.evidence.comparisons import comparison_rows
 from fedcvr_ray.analysis.evidence.inference import Row
 from fedcvr_ray.analysis.evidence.standings import Standing, standings
-from fedcvr_ray.analysis.evidence.study import Study
+from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.prose import context
 from fedcvr_ray.analysis.prose.guarantees import guarantee, holds, privacy_paragraphs
 from fedcvr_ray.analysis.wording import (
@@ -26,32 +26,32 @@ _NO_WINNER = {
 
 def opening_answer(tables: Tables) -> list[str]:
     """What the study found, in a few short paragraphs."""
-    study = Study(tables)
-    return answer_paragraphs(study, standings(study), comparison_rows(study))
+    evidence = Evidence(tables)
+    return answer_paragraphs(evidence, standings(evidence), comparison_rows(evidence))
 
 
 def privacy_statement(tables: Tables) -> list[str]:
     """What the runs guarantee, to whom, and what they do not."""
-    return privacy_paragraphs(Study(tables))
+    return privacy_paragraphs(Evidence(tables))
 
 
-def answer_paragraphs(study: Study, settings: list[Standing], tests: list[Row]) -> list[str]:
+def answer_paragraphs(evidence: Evidence, settings: list[Standing], tests: list[Row]) -> list[str]:
     paragraphs = [
-        _tested(tests, "planned test") if study.info.compare else [],
-        _contest(study, [standing for standing in settings if standing.tests]),
-        _tested(tests, "paired test") if _add_to_the_contest(study, settings, tests) else [],
-        context.denoising(study),
-        context.by_guarantee(study) + context.trends(study),
-        context.references(study),
-        context.lost_runs(study) + context.tuning(study),
+        _tested(tests, "planned test") if evidence.info.compare else [],
+        _contest(evidence, [standing for standing in settings if standing.tests]),
+        _tested(tests, "paired test") if _add_to_the_contest(evidence, settings, tests) else [],
+        context.denoising(evidence),
+        context.by_guarantee(evidence) + context.trends(evidence),
+        context.references(evidence),
+        context.lost_runs(evidence) + context.tuning(evidence),
     ]
     return [" ".join(sentences) for sentences in paragraphs if sentences]
 
 
-def _contest(study: Study, contests: list[Standing]) -> list[str]:
+def _contest(evidence: Evidence, contests: list[Standing]) -> list[str]:
     if not contests:
         return []
-    metric = METRIC_NAMES[study.metric]
+    metric = METRIC_NAMES[evidence.metric]
 
     def share(some: list[Standing], every: str = "each") -> str:
         number = f"{every} of the" if len(some) == len(contests) else f"{len(some)} of"
@@ -90,7 +90,7 @@ def _contest(study: Study, contests: list[Standing]) -> list[str]:
             sentences.append(f"Behind the best mean by more than noise: {listed(behind)}.")
     if unequal := [standing for standing in contests if not standing.equal_epsilon]:
         sentences.append(f"The rivals are at unequal ε{share(unequal)}.")
-    return sentences + _replication(study)
+    return sentences + _replication(evidence)
 
 
 def _place(standing: Standing) -> str:
@@ -100,8 +100,8 @@ def _place(standing: Standing) -> str:
     return ": ".join(filter(None, [standing.setting, guarantee(winner)]))
 
 
-def _replication(study: Study) -> list[str]:
-    estimates = [cell.estimate(study.metric) for cell in study.federated or study.cells]
+def _replication(evidence: Evidence) -> list[str]:
+    estimates = [cell.estimate(evidence.metric) for cell in evidence.federated or evidence.cells]
     by_unit = grouped((each for each in estimates if each.n > 1), lambda each: each.unit)
     if not by_unit:
         return []
@@ -114,10 +114,10 @@ def _replication(study: Study) -> list[str]:
     return [f"Noise is judged by corrected paired t-tests over {units}{caution}."]
 
 
-def _add_to_the_contest(study: Study, settings: list[Standing], tests: list[Row]) -> bool:
+def _add_to_the_contest(evidence: Evidence, settings: list[Standing], tests: list[Row]) -> bool:
     """Among many rivals, some may differ from the first although none is clear of all."""
     many = any(len(standing.ranked) > 2 for standing in settings)
-    return many and not study.info.compare and any(test["significant"] for test in tests)
+    return many and not evidence.info.compare and any(test["significant"] for test in tests)
 
 
 def _tested(tests: list[Row], kind: str) -> list[str]:

@@ -2,10 +2,10 @@
 
 import math
 
-from fedcvr_ray.analysis.evidence.cells import Cell, by_factors, distinct, grouped
+from fedcvr_ray.analysis.evidence.cells import CellResults, by_factors, distinct, grouped
 from fedcvr_ray.analysis.evidence.inference import Row
 from fedcvr_ray.analysis.evidence.standings import ranked
-from fedcvr_ray.analysis.evidence.study import Study
+from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.prose.guarantees import guarantee
 from fedcvr_ray.analysis.wording import (
     METRIC_NAMES,
@@ -28,14 +28,16 @@ WEAK_EPSILON = 10
 """An ε above this bounds an attacker's odds by over 20,000 to 1, which promises little."""
 
 
-def by_guarantee(study: Study) -> list[str]:
+def by_guarantee(evidence: Evidence) -> list[str]:
     """How high the metric is, by strength of guarantee."""
-    metric = METRIC_NAMES[study.metric]
-    cells = [cell for cell in study.federated or study.cells if study.mean(cell) is not None]
+    metric = METRIC_NAMES[evidence.metric]
+    cells = [
+        cell for cell in evidence.federated or evidence.cells if evidence.mean(cell) is not None
+    ]
     if not cells:
         return [f"No run gave a {metric}."]
-    if len(study.cells) == 1:
-        result = cells[0].estimate(study.metric)
+    if len(evidence.cells) == 1:
+        result = cells[0].estimate(evidence.metric)
         spread = "from one run"
         if result.n > 1:
             interval = f"95% interval {score(result.low)} to {score(result.high)}"
@@ -45,18 +47,18 @@ def by_guarantee(study: Study) -> list[str]:
     if len(cells) <= FEW_CELLS:
         shared = distinct(map(guarantee, cells))
         parts = [
-            f"{cell.label} {_means(study, [cell])}" + f" ({guarantee(cell)})" * (len(shared) > 1)
+            f"{cell.label} {_means(evidence, [cell])}" + f" ({guarantee(cell)})" * (len(shared) > 1)
             for cell in cells
         ]
         return [f"{capital(metric)}{f' ({shared[0]})' * (len(shared) == 1)}: {'; '.join(parts)}."]
 
-    def strength(cell: Cell) -> str:
+    def strength(cell: CellResults) -> str:
         epsilon = cell.worst("epsilon_patient") or math.inf
         return "none" if math.isinf(epsilon) else "weak" if epsilon > WEAK_EPSILON else "strong"
 
     mechanisms = distinct(cell.typical["mechanism"] for cell in cells)
 
-    def scope(cell: Cell) -> str:
+    def scope(cell: CellResults) -> str:
         mechanism = cell.typical["mechanism"] if len(mechanisms) > 1 else None
         return levels({"mechanism": mechanism} | {name: cell.value(name) for name in _APART})
 
@@ -64,7 +66,7 @@ def by_guarantee(study: Study) -> list[str]:
     for kind, group in grouped(cells, scope).items():
         parts = []
         for name, some in sorted(grouped(group, strength).items()):
-            means = _means(study, some)
+            means = _means(evidence, some)
             if name == "none":
                 parts.append(f"{means} with no per-patient guarantee")
                 continue
@@ -76,33 +78,35 @@ def by_guarantee(study: Study) -> list[str]:
     return sentences[:4]
 
 
-def references(study: Study) -> list[str]:
-    scored = [cell for cell in study.baselines if study.mean(cell) is not None]
-    if not study.federated or not scored:
+def references(evidence: Evidence) -> list[str]:
+    scored = [cell for cell in evidence.baselines if evidence.mean(cell) is not None]
+    if not evidence.federated or not scored:
         return []
     parts = [
-        f"{name} {_means(study, cells)}"
-        for name, cells in grouped(ranked(scored, study.metric), lambda cell: cell.name).items()
+        f"{name} {_means(evidence, cells)}"
+        for name, cells in grouped(ranked(scored, evidence.metric), lambda cell: cell.name).items()
     ]
     return [f"For reference, with no federation and no guarantee: {'; '.join(parts[:6])}."]
 
 
-def lost_runs(study: Study) -> list[str]:
-    lost = grouped((run for run in study.runs if run["status"] != "ok"), lambda run: run["status"])
+def lost_runs(evidence: Evidence) -> list[str]:
+    lost = grouped(
+        (run for run in evidence.runs if run["status"] != "ok"), lambda run: run["status"]
+    )
     if not lost:
         return []
     counts = listed(f"{plain(len(runs))} {status}" for status, runs in lost.items())
     return [
-        f"Of {counted(len(study.runs), 'run')}, {counts}. A mean that lacks such runs is "
+        f"Of {counted(len(evidence.runs), 'run')}, {counts}. A mean that lacks such runs is "
         "marked † and decides no comparison."
     ]
 
 
-def tuning(study: Study) -> list[str]:
-    runs = [run for cell in study.federated for run in cell.runs]
+def tuning(evidence: Evidence) -> list[str]:
+    runs = [run for cell in evidence.federated for run in cell.runs]
     tuned = [run for run in runs if run.get("searched")]
     sentences = []
-    rivals = len({cell.name for cell in study.federated}) > 1
+    rivals = len({cell.name for cell in evidence.federated}) > 1
     if rivals and not any("_lr" in run["searched"] for run in tuned):
         sentences.append(
             "No learning rate was tuned, so a difference may reflect the rates chosen."
@@ -117,7 +121,7 @@ def tuning(study: Study) -> list[str]:
     sentences.append(f"Validation rows chose {names(tuned, 'searched')} for {scope}.")
     if edge := [run for run in tuned if run.get("search_edge")]:
         affected = [
-            cell.name for cell in study.federated if any(r.get("search_edge") for r in cell.runs)
+            cell.name for cell in evidence.federated if any(r.get("search_edge") for r in cell.runs)
         ]
         sentences.append(
             f"In {len(edge):,} of them the best {names(edge, 'search_edge')} lay on the edge of "
@@ -126,20 +130,22 @@ def tuning(study: Study) -> list[str]:
     return sentences
 
 
-def trends(study: Study) -> list[str]:
+def trends(evidence: Evidence) -> list[str]:
     """What a swept number does, from its least to its greatest value, all else being equal."""
     sentences = []
-    scored = [cell for cell in study.federated if cell.complete and study.mean(cell) is not None]
-    for axis in study.numeric_axes[:2]:
+    scored = [
+        cell for cell in evidence.federated if cell.complete and evidence.mean(cell) is not None
+    ]
+    for axis in evidence.numeric_axes[:2]:
         placed = [cell for cell in scored if cell.value(axis) is not None]
         changes: dict[str, list[float | None]] = {}
-        for line in study.lines(placed, [axis]):
+        for line in evidence.lines(placed, [axis]):
             first, last = (end(line, key=by_factors([axis])) for end in (min, max))
             if first is not last:
                 step = f"from {plain(first.value(axis))} to {plain(last.value(axis))}"
-                step += f" ({first.rows})" if "rows" in study.factors else ""
+                step += f" ({first.rows})" if "rows" in evidence.factors else ""
                 changes.setdefault(step, []).append(
-                    (study.mean(last) or 0) - (study.mean(first) or 0)
+                    (evidence.mean(last) or 0) - (evidence.mean(first) or 0)
                 )
         sentences += [
             f"Raising {symbol(axis)} {step} changes the mean by {scores(found, '+')}."
@@ -148,10 +154,12 @@ def trends(study: Study) -> list[str]:
     return sentences
 
 
-def denoising(study: Study) -> list[str]:
+def denoising(evidence: Evidence) -> list[str]:
     # With beta1 = 0 the first moment is the raw update.
-    smoothed = [c for c in study.federated if c.typical["measure_snr"] and c.typical["beta1"] != 0]
-    medians = [study.late_snr(cell) for cell in smoothed]
+    smoothed = [
+        c for c in evidence.federated if c.typical["measure_snr"] and c.typical["beta1"] != 0
+    ]
+    medians = [evidence.late_snr(cell) for cell in smoothed]
     ratios = [
         (each["moment_snr"] / each["update_snr"], each["tracking_snr"] / each["update_snr"])
         for each in medians
@@ -169,5 +177,5 @@ def denoising(study: Study) -> list[str]:
     ]
 
 
-def _means(study: Study, cells: list[Cell]) -> str:
-    return scores(map(study.mean, cells)) + "†" * any(not cell.complete for cell in cells)
+def _means(evidence: Evidence, cells: list[CellResults]) -> str:
+    return scores(map(evidence.mean, cells)) + "†" * any(not cell.complete for cell in cells)

@@ -2,8 +2,8 @@
 
 import math
 
-from fedcvr_ray.analysis.evidence.cells import Cell, grouped
-from fedcvr_ray.analysis.evidence.study import Study
+from fedcvr_ray.analysis.evidence.cells import CellResults, grouped
+from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.wording import (
     budget,
     budgets,
@@ -18,7 +18,7 @@ def holds(epsilon: float | None) -> bool:
     return epsilon is not None and math.isfinite(epsilon)
 
 
-def guarantee(cell: Cell) -> str:
+def guarantee(cell: CellResults) -> str:
     if holds(patient := cell.worst("epsilon_patient")):
         return f"patient ε = {budget(patient)}"
     if holds(epsilon := cell.worst("epsilon")):
@@ -26,8 +26,8 @@ def guarantee(cell: Cell) -> str:
     return "no guarantee"
 
 
-def privacy_paragraphs(study: Study) -> list[str]:
-    runs = [run for run in study.runs if run["status"] != "failed"]
+def privacy_paragraphs(evidence: Evidence) -> list[str]:
+    runs = [run for run in evidence.runs if run["status"] != "failed"]
     covered = [run for run in runs if holds(run["epsilon"])]
     paragraphs = []
     by_unit = grouped(covered, lambda run: (run["mechanism"], run["privacy_unit"]))

@@ -4,7 +4,7 @@ import math
 
 from fedcvr_ray.analysis.evidence.cells import distinct, grouped
 from fedcvr_ray.analysis.evidence.inference import Row
-from fedcvr_ray.analysis.evidence.study import Study
+from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.wording import counted, listed, plain, strategy_name
 from fedcvr_ray.privacy.statement import methods_paragraph
 
@@ -15,15 +15,15 @@ _UNITS = {
 }
 
 
-def methods_paragraphs(study: Study) -> list[str]:
-    paragraphs = [_training(study)] if study.federated else []
-    private = [c for c in study.federated if c.ok and math.isfinite(c.typical["epsilon"])]
+def methods_paragraphs(evidence: Evidence) -> list[str]:
+    paragraphs = [_training(evidence)] if evidence.federated else []
+    private = [c for c in evidence.federated if c.ok and math.isfinite(c.typical["epsilon"])]
     for same in grouped(private, lambda cell: cell.typical["mechanism"]).values():
         cell = min(same, key=lambda cell: cell.worst("epsilon") or math.inf)
         weakest = max(cell.ok, key=lambda run: run["epsilon"])
-        example = f"For {cell.label}: " if len(study.cells) > 1 else ""
+        example = f"For {cell.label}: " if len(evidence.cells) > 1 else ""
         paragraphs.append(example + methods_paragraph(weakest))
-    estimates = [cell.estimate(study.metric) for cell in study.cells]
+    estimates = [cell.estimate(evidence.metric) for cell in evidence.cells]
     if units := distinct(_UNITS[each.unit] for each in estimates if each.n > 1):
         paragraphs.append(
             "Only replicates are averaged. Intervals and two-sided paired tests use Student's t "
@@ -33,8 +33,8 @@ def methods_paragraphs(study: Study) -> list[str]:
     return paragraphs
 
 
-def _training(study: Study) -> str:
-    runs = [run for cell in study.federated for run in cell.runs]
+def _training(evidence: Evidence) -> str:
+    runs = [run for cell in evidence.federated for run in cell.runs]
 
     def values(name: str, some: list[Row] = runs) -> str:
         found = distinct(run.get(name) for run in some)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from fedcvr_ray.analysis.evidence.cells import Cell
+from fedcvr_ray.analysis.evidence.cells import CellResults
 from fedcvr_ray.analysis.evidence.inference import Row
-from fedcvr_ray.analysis.evidence.study import Study
+from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.statistics import identity
 from fedcvr_ray.analysis.tables.table_files import Column
 from fedcvr_ray.analysis.wording import (
@@ -19,9 +19,9 @@ from fedcvr_ray.analysis.wording import (
 )
 
 
-def about(study: Study, cell: Cell) -> Row:
+def about(evidence: Evidence, cell: CellResults) -> Row:
     """The start of a row about a cell."""
-    return {"_cell": cell} | identity(study, cell)
+    return {"_cell": cell} | identity(evidence, cell)
 
 
 def number(header: str, key: str, write: Callable[[Any], str] = score) -> Column:
@@ -56,7 +56,7 @@ def interval(low: str, high: str) -> Column:
     return Column("95% interval", text)
 
 
-def marked_name(cell: Cell) -> str:
+def marked_name(cell: CellResults) -> str:
     return cell.name + ("" if cell.complete else " †")
 
 

@@ -1,9 +1,9 @@
 """The tables that compare configurations."""
 
-from fedcvr_ray.analysis.evidence.cells import Cell, distinct
+from fedcvr_ray.analysis.evidence.cells import CellResults, distinct
 from fedcvr_ray.analysis.evidence.inference import Row
 from fedcvr_ray.analysis.evidence.standings import Standing
-from fedcvr_ray.analysis.evidence.study import Study
+from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.statistics import summary_row
 from fedcvr_ray.analysis.tables.columns import (
     EPSILONS,
@@ -15,7 +15,7 @@ from fedcvr_ray.analysis.tables.columns import (
     number,
     words,
 )
-from fedcvr_ray.analysis.tables.table_files import Column, Table
+from fedcvr_ray.analysis.tables.table_files import Column, ReportTable
 from fedcvr_ray.analysis.wording import (
     METRIC_NAMES,
     budget,
@@ -33,7 +33,7 @@ _SPREAD = "Mean ± standard deviation over replicates."
 _NOT_A_CHANGE = (*NOISE_SETTINGS, "delta", "seed", "split_seed", "holdout")
 
 
-def best(study: Study, settings: list[Standing]) -> Table:
+def best(evidence: Evidence, settings: list[Standing]) -> ReportTable:
     rows = []
     for standing in settings:
         if standing.tests:
@@ -42,10 +42,10 @@ def best(study: Study, settings: list[Standing]) -> Table:
                 {
                     "setting": standing.setting,
                     "first": marked_name(first),
-                    "first_mean": study.mean(first),
+                    "first_mean": evidence.mean(first),
                     "first_epsilon_patient": first.worst("epsilon_patient"),
                     "second": marked_name(second),
-                    "second_mean": study.mean(second),
+                    "second_mean": evidence.mean(second),
                     "second_epsilon_patient": second.worst("epsilon_patient"),
                     "difference": standing.tests[0].difference.mean,
                     "p_bonferroni": standing.tests[0].corrected(standing.family),
@@ -61,9 +61,9 @@ def best(study: Study, settings: list[Standing]) -> Table:
     columns = [
         words("Setting", "setting"),
         words("Best mean", "first"),
-        number(metric_header(study.metric), "first_mean"),
+        number(metric_header(evidence.metric), "first_mean"),
         words("Next", "second"),
-        number(metric_header(study.metric), "second_mean"),
+        number(metric_header(evidence.metric), "second_mean"),
         number("Difference", "difference"),
         number("p (Bonferroni)", "p_bonferroni", probability),
         _VERDICT,
@@ -73,35 +73,35 @@ def best(study: Study, settings: list[Standing]) -> Table:
         "The best mean is a winner only if it is beyond noise against every rival that finished. "
         f"The correction counts {counted(settings[0].family, 'pair')}: all that could have led."
     )
-    return Table("best", "The best mean in each setting", note, rows, columns)
+    return ReportTable("best", "The best mean in each setting", note, rows, columns)
 
 
-def summaries(study: Study) -> list[Row]:
-    return [{"_cell": cell} | summary_row(study, cell) for cell in study.cells]
+def summaries(evidence: Evidence) -> list[Row]:
+    return [{"_cell": cell} | summary_row(evidence, cell) for cell in evidence.cells]
 
 
-def performance(study: Study, rows: list[Row]) -> Table:
-    others = distinct([study.metric, "auc", "f1", "precision", "recall", "accuracy", "site_auc"])[
-        :6
-    ]
+def performance(evidence: Evidence, rows: list[Row]) -> ReportTable:
+    others = distinct(
+        [evidence.metric, "auc", "f1", "precision", "recall", "accuracy", "site_auc"]
+    )[:6]
     columns = [
         *WHO,
         Column("Runs", _finished),
         EPSILONS[1],
-        mean_and_deviation(study.metric),
-        interval(f"{study.metric}_low", f"{study.metric}_high"),
+        mean_and_deviation(evidence.metric),
+        interval(f"{evidence.metric}_low", f"{evidence.metric}_high"),
         *map(mean_and_deviation, others[1:]),
     ]
     note = f"{_SPREAD} The CSV holds every metric, each with its interval."
-    return Table("performance", "Global performance", note, rows, columns)
+    return ReportTable("performance", "Global performance", note, rows, columns)
 
 
-def ablation(study: Study, rows: list[Row]) -> Table:
+def ablation(evidence: Evidence, rows: list[Row]) -> ReportTable:
     """Named arms with what sets each apart. Without arms, only how the runs converged."""
-    metrics = [*distinct([study.metric, "f1"]), "rounds_to_95", "late_stability"]
+    metrics = [*distinct([evidence.metric, "f1"]), "rounds_to_95", "late_stability"]
     rows = [_only(row, metrics) for row in rows if not row["_cell"].is_baseline]
     for row in rows:
-        row["changes"] = _changes(study, row["_cell"])
+        row["changes"] = _changes(evidence, row["_cell"])
     columns = [
         *WHO,
         words("Differs from the first in", "changes"),
@@ -109,34 +109,34 @@ def ablation(study: Study, rows: list[Row]) -> Table:
         EPSILONS[1],
     ]
     note = (
-        f"{_SPREAD} Rounds to 95% is the first round at which the {METRIC_NAMES[study.metric]} "
+        f"{_SPREAD} Rounds to 95% is the first round at which the {METRIC_NAMES[evidence.metric]} "
         "reaches 95% of its final value. Late-round deviation is its standard deviation over the "
         "last fifth of the rounds."
     )
-    if len(distinct(cell.arm for cell in study.federated)) > 1:
-        return Table("ablation", "Ablation", note, rows, columns)
-    return Table("convergence", "Speed and stability", note, rows, columns)
+    if len(distinct(cell.arm for cell in evidence.federated)) > 1:
+        return ReportTable("ablation", "Ablation", note, rows, columns)
+    return ReportTable("convergence", "Speed and stability", note, rows, columns)
 
 
-def sensitivity(study: Study, rows: list[Row]) -> Table:
+def sensitivity(evidence: Evidence, rows: list[Row]) -> ReportTable:
     """The configurations whose noise is swept, and their strategies without noise.
 
     Where the noise differs only between arms, all of them.
     """
-    cells = [cell for cell in study.federated if cell.value("noise")]
-    swept = {cell for line in study.lines(cells, ["noise"]) if len(line) > 1 for cell in line}
+    cells = [cell for cell in evidence.federated if cell.value("noise")]
+    swept = {cell for line in evidence.lines(cells, ["noise"]) if len(line) > 1 for cell in line}
     strategies = {cell.strategy for cell in swept}
     quiet = {cell for cell in cells if cell.strategy in strategies and not cell.value("noise")[1]}
     shown = swept | quiet or set(cells)
     rows = [row for row in rows if row["_cell"] in shown]
-    metrics = distinct([study.metric, "auc", "f1", "recall"])
+    metrics = distinct([evidence.metric, "auc", "f1", "recall"])
     rows = [_only(row, metrics) | {"sigma": row["_cell"].worst("sigma")} for row in rows]
     columns = [*WHO, number("σ", "sigma", rough), *EPSILONS, *map(mean_and_deviation, metrics)]
     note = f"{_SPREAD} σ and ε are the largest that any replicate had."
-    return Table("sensitivity", "Sensitivity to noise", note, rows, columns)
+    return ReportTable("sensitivity", "Sensitivity to noise", note, rows, columns)
 
 
-def significance(rows: list[Row]) -> Table:
+def significance(rows: list[Row]) -> ReportTable:
     def measure(row: Row) -> str:
         return METRIC_NAMES[row["metric"]] + (f" at {row['site']}" if row["site"] else "")
 
@@ -159,7 +159,7 @@ def significance(rows: list[Row]) -> Table:
         f"rows, and Bonferroni's over {counted(len(rows), 'test')}. The intervals are not "
         "widened for the number of tests. d is the mean difference over its standard deviation."
     )
-    return Table("significance", "Paired tests", note, rows, columns)
+    return ReportTable("significance", "Paired tests", note, rows, columns)
 
 
 _VERDICT = Column(
@@ -183,8 +183,8 @@ def _only(row: Row, metrics: list[str]) -> Row:
     }
 
 
-def _changes(study: Study, cell: Cell) -> str:
-    first = study.federated[0]
+def _changes(evidence: Evidence, cell: CellResults) -> str:
+    first = evidence.federated[0]
     if cell.arm == first.arm:
         return ""
     searched = {
@@ -193,7 +193,7 @@ def _changes(study: Study, cell: Cell) -> str:
     changed = {
         name: value
         for name in DECLARED
-        if name not in (*_NOT_A_CHANGE, *searched, *study.info.axes)
+        if name not in (*_NOT_A_CHANGE, *searched, *evidence.info.axes)
         and (value := cell.typical.get(name)) != first.typical.get(name)
         and len({run.get(name) for run in cell.ok}) == 1
     }
@@ -201,6 +201,6 @@ def _changes(study: Study, cell: Cell) -> str:
         changed = {k: v for k, v in changed.items() if k not in ("beta1", "beta2", "tau")}
     if cell.noise != first.noise and first.typical.get("clip") is None:
         changed.pop("clip", None)  # It comes with the noise.
-    if cell.noise != first.noise and len({each.noise for each in study.arms[cell.arm]}) == 1:
+    if cell.noise != first.noise and len({each.noise for each in evidence.arms[cell.arm]}) == 1:
         changed["noise"] = cell.noise
     return levels(changed | {"test": cell.test if cell.test != first.test else None})

@@ -32,7 +32,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     """The CSV holds `rows`, but for keys that start with _. `columns` say how they read."""
 
     name: str
@@ -49,7 +49,7 @@ class Table:
         return [column for column, _ in kept], list(zip(*(cells for _, cells in kept), strict=True))
 
 
-def as_csv(table: Table) -> str:
+def as_csv(table: ReportTable) -> str:
     names = [name for name in table.rows[0] if not name.startswith("_")]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -58,7 +58,7 @@ def as_csv(table: Table) -> str:
     return text.getvalue()
 
 
-def as_latex(table: Table) -> str:
+def as_latex(table: ReportTable) -> str:
     """A tabular for \\input, or a longtable if it would not fit on a page."""
     columns, rows = table.printed
     long = len(rows) > _ROWS_ON_A_PAGE
