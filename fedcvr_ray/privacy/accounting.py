@@ -1,4 +1,7 @@
-"""σ to ε and ε to σ for a repeated, Poisson-sampled Gaussian. Every ε is an upper bound."""
+"""σ to ε and ε to σ for a repeated, Poisson-sampled Gaussian. Every ε is an upper bound.
+
+Workers import this module but never call it, so its functions import scipy and dp-accounting.
+"""
 
 import math
 from functools import lru_cache
@@ -7,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from fedcvr_ray.errors import InputError
-from fedcvr_ray.privacy.gaussian import gaussian_epsilon
 
 MIN_SIGMA, MAX_SIGMA = 0.05, 1e6
 # Past these two, rounding in the accountant's Fourier transform would rival δ.
@@ -22,7 +24,7 @@ def spent(sigma: float, rate: float, steps: int, delta: float, replace: bool) ->
 
     A unit is added or removed, or with `replace` exchanged for another.
     """
-    unsampled = gaussian_epsilon((2 if replace else 1) * math.sqrt(steps) / sigma, delta)
+    unsampled = _gaussian_epsilon((2 if replace else 1) * math.sqrt(steps) / sigma, delta)
     if rate == 1 or unsampled == 0 or sigma < MIN_SIGMA:
         return unsampled
     _check_limits(steps, delta)
@@ -32,31 +34,53 @@ def spent(sigma: float, rate: float, steps: int, delta: float, replace: bool) ->
 
 @lru_cache(maxsize=65_536)
 def calibrate(epsilon: float, rate: float, steps: int, delta: float, replace: bool) -> float:
-    """The σ that spends just under `epsilon`, or the end of σ's range that comes nearest.
+    """The σ that spends just under `epsilon`. If none does, the nearest, so check its ε."""
+    from scipy.optimize import brentq
 
-    It is a secant search in logarithms, kept inside a bracket.
-    """
     slack = 1e-6 if rate == 1 else 3e-3
     aim = epsilon * (1 - slack / 2)
-    floor, ceiling = math.log(MIN_SIGMA), math.log(MAX_SIGMA)
-    low, high = floor - 1e-13, ceiling + 1e-13  # so that one try at an end rules the range out
-    at = min(max(math.log(_first_guess(aim, rate, steps, delta, replace)), floor), ceiling)
-    slope, last = -1.2, None
-    for attempt in range(60):
-        got = spent(math.exp(at), rate, steps, delta, replace)
-        if epsilon * (1 - slack) <= got <= epsilon:
-            return math.exp(at)
-        low, high = (at, high) if got > aim else (low, at)
-        if high - low < slack / 1e6:
-            break
-        miss = math.log(max(got / aim, 1e-3))
-        if last is not None and (miss - last[1]) * (at - last[0]) < 0:
-            slope = (miss - last[1]) / (at - last[0])
-        last = at, miss
-        at = min(max(at - miss / slope, floor), ceiling)
-        if not low < at < high or attempt > 12:
-            at = (low + high) / 2
-    return math.exp(high)
+
+    def sigma_at(log_sigma: float) -> float:
+        return min(max(math.exp(log_sigma), MIN_SIGMA), MAX_SIGMA)
+
+    def excess(log_sigma: float) -> float:
+        """The log of the ε spent over the aim. It is 0 within the slack, which ends the search."""
+        got = spent(sigma_at(log_sigma), rate, steps, delta, replace)
+        return 0.0 if epsilon * (1 - slack) <= got <= epsilon else math.log(max(got / aim, 1e-3))
+
+    # ε falls at least as fast as 1/σ, so one step of `excess` usually brackets the answer.
+    start = math.log(min(max(_first_guess(aim, rate, steps, delta, replace), MIN_SIGMA), MAX_SIGMA))
+    while True:
+        end = start + excess(start)
+        if excess(start) * excess(end) <= 0:
+            return sigma_at(brentq(excess, start, end))
+        if sigma_at(end) == (MAX_SIGMA if excess(end) > 0 else MIN_SIGMA):
+            return sigma_at(end)
+        start = end
+
+
+def _gaussian_epsilon(separation: float, delta: float) -> float:
+    """The ε between two unit Gaussians whose means are `separation` apart (Balle and Wang 2018).
+
+    dp-accounting has this too, but importing it would double the time of `fedcvr privacy`.
+    """
+    from scipy.optimize import brentq
+    from scipy.special import log_ndtr
+
+    def excess(epsilon: float) -> float:
+        first = log_ndtr(separation / 2 - epsilon / separation)
+        second = epsilon + log_ndtr(-separation / 2 - epsilon / separation)
+        return -math.exp(first) * math.expm1(min(second - first, 0.0)) - delta
+
+    if math.erf(separation / math.sqrt(8)) <= delta:
+        return 0.0
+    tail_bound = separation * (separation / 2 + math.sqrt(-2 * math.log(delta)))
+    if not 1e-7 < separation < 1e4:  # Out here, δ cancels away in floating point.
+        return tail_bound
+    # The root is raised a little, so that neither rounding nor the tolerance leaves it too low.
+    tolerance = 1e-14 * tail_bound
+    root = brentq(excess, 0, tail_bound, xtol=tolerance, maxiter=500) if excess(0) > 0 else 0.0
+    return root * (1 + 3e-7) + tolerance
 
 
 def _first_guess(epsilon: float, rate: float, steps: int, delta: float, replace: bool) -> float:

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedcvr_ray.errors import InputError
-from fedcvr_ray.privacy.accounting import spent
+from fedcvr_ray.privacy.accounting import MAX_SIGMA, MIN_SIGMA, _one_step, calibrate, spent
 from fedcvr_ray.privacy.ledger import MAX_CALIBRATIONS
 
 CENTRAL = {"mechanism": "central", "participation": 0.1}
@@ -38,21 +38,43 @@ def test_reference_values(plan, given, epsilon, patient, rounding):
     assert patient is None or patient - rounding <= guarantee.epsilon_patient <= 1.01 * patient
 
 
+@pytest.mark.filterwarnings("ignore:divide by zero:RuntimeWarning:dp_accounting")
 @settings(derandomize=True, deadline=None, max_examples=60)
-@given(st.floats(-1, 3), st.integers(1, 10_000), st.floats(-12, -3))
+@given(st.floats(-1.3, 6), st.integers(1, 10_000), st.floats(-30, -3))
 def test_the_closed_form_agrees_with_the_library(reference_epsilon, log_sigma, steps, log_delta):
     sigma, delta = 10**log_sigma, 10**log_delta
     expected = reference_epsilon(sigma, 1, steps, delta=delta)
-    assert spent(sigma, 1.0, steps, delta, False) == pytest.approx(expected, rel=1e-6, abs=1e-9)
+    got = spent(sigma, 1.0, steps, delta, False)
+    assert expected - 1e-12 <= got <= expected * (1 + 1e-6) + 1e-12  # The library's tolerance.
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(st.floats(-3, 4), st.integers(1, 10_000), st.floats(-30, -3), st.booleans())
+def test_calibration_spends_any_epsilon_or_stops_at_an_end(log_epsilon, steps, log_delta, replace):
+    epsilon, rest = 10**log_epsilon, (1.0, steps, 10**log_delta, replace)
+    sigma = calibrate(epsilon, *rest)
+    share = spent(sigma, *rest) / epsilon
+    assert MIN_SIGMA <= sigma <= MAX_SIGMA
+    assert share > 0.9999 or sigma == MIN_SIGMA
+    assert share <= 1 or sigma == MAX_SIGMA
+
+
+@pytest.mark.parametrize("epsilon", [0.3, 5, 3000])
+def test_a_sampled_calibration_takes_few_calls_to_the_accountant(epsilon):
+    rest = 0.07, 321, 1e-6, False
+    before = _one_step.cache_info().misses
+    assert 0.995 * epsilon <= spent(calibrate(epsilon, *rest), *rest) <= epsilon
+    assert _one_step.cache_info().misses - before <= 6
 
 
 def test_an_unsampled_plan_imports_nothing_heavy():
     code = (
         "import sys, numpy as np; from fedcvr_ray.settings import Settings;"
         "from fedcvr_ray.privacy.planning import plan_privacy;"
+        "assert 'scipy' not in sys.modules;"
         "plan_privacy(Settings(sigma=0.8), np.ones(5, int), b'k', scaling_is_public=True,"
         " control_variates=False, real_rows=5);"
-        "assert not {'dp_accounting', 'scipy', 'numba'} & set(sys.modules)"
+        "assert not {'dp_accounting', 'scipy.stats', 'numba'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
 
