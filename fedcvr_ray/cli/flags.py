@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import Field
 from typing import Any
 
@@ -58,10 +59,9 @@ def add_further_flags(parser: argparse.ArgumentParser, words: Sequence[str]) -> 
     """Takes unknown flags as settings. A user's strategy may declare them; the study checks."""
     if parser.get_default("settings") is None:
         return
-    known = list(parser._option_string_actions)
-    for option in {word.partition("=")[0] for word in words if word.startswith("--")}:
-        if option not in known and option != "--":
-            name = option[2:].replace("-", "_")
+    for option in {word.partition("=")[0] for word in words if word.startswith("--")} - {"--"}:
+        name = option[2:].replace("-", "_")
+        with suppress(argparse.ArgumentError):  # argparse refuses a flag that it already has.
             parser.add_argument(
                 option,
                 action=_Collect,
