@@ -1,42 +1,51 @@
-"""Where compiled code is kept, and the decorator that all numba code in the package uses.
-
-Importing this module does not import numba.
-"""
+"""The decorator that all numba code in the package uses, and where its machine code is kept."""
 
 import hashlib
 import os
 import re
+import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
-from importlib.util import find_spec
 from pathlib import Path
-from types import SimpleNamespace
+from pickle import UnpicklingError
 from typing import Any
 
+import llvmlite.binding
+import numba
+from platformdirs import user_cache_path
+
 PACKAGE = Path(__file__).parent
-_OWN_IMPORT = re.compile(rb"^from fedcvr_ray\.([\w.]+) import (\w*)", re.MULTILINE)
-_TARGET_VARIABLES = ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES", "NUMBA_BOUNDSCHECK")
+_OWN_IMPORT = re.compile(r"^(?:from|import) fedcvr_ray([\w.]*)(?: import (\([^)]*|.*))?", re.M)
+_CODE_OPTIONS = (
+    "BOUNDSCHECK", "CPU_FEATURES", "CPU_NAME", "DEBUGINFO_DEFAULT", "ENABLE_AVX",
+    "LOOP_VECTORIZE", "OPT", "SLP_VECTORIZE",
+)  # fmt: skip
+"""The options in `numba.config` that change the machine code."""
+_UNUSED_SECONDS = 30 * 24 * 3600
 
 
 def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """`numba.njit` with a disk cache; use it as `@jit` or `@jit(**options)`.
 
-    Unlike numba's own cache, this one notices a change to a module that the function's module
-    imports, and lets one process compile while the others wait for its result.
+    numba watches only the file that defines a function, so each module's cache is kept in a folder
+    that is named by a hash of the module and its imports.
     """
     if function is None:
         return partial(jit, **options)
-    import numba
-
     # Python's error model checks every division, which keeps loops from being vectorised.
-    defaults: dict[str, Any] = {"error_model": "numpy", "nogil": True, "no_cfunc_wrapper": True}
-    dispatcher: Any = numba.njit(**defaults | options)(function)
-    if cache_folder() is not None and not numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
-        dispatcher._cache = _cache_class()(function)
-        dispatcher.compile = partial(dispatcher._cache.compile_once, dispatcher.compile)
+    options.setdefault("error_model", "numpy")
+    options.setdefault("nogil", True)
+    root = cache_folder()
+    if root is None or vars(numba.config)["DISABLE_JIT"]:
+        return numba.njit(**options)(function)
+    folder = _module_folder(root, Path(function.__code__.co_filename))
+    with _caching_in(folder):
+        dispatcher: Any = numba.njit(cache=True, **options)(function)
+    dispatcher.compile = partial(_load_or_compile, dispatcher.compile, function.__name__, folder)
     return dispatcher
 
 
@@ -44,7 +53,7 @@ def is_compiled() -> bool:
     """Whether `mark_compiled` was called for this code, so that a run will not stop to compile."""
     if folder := cache_folder():
         with suppress(OSError):
-            return (folder / "compiled").read_text() == _package_stamp()
+            return (folder / "compiled").read_text() == _package_hash()
     return False
 
 
@@ -52,117 +61,116 @@ def mark_compiled() -> None:
     """Record that a warm-up run has filled the cache."""
     if folder := cache_folder():
         with suppress(OSError):
-            (folder / "compiled").write_text(_package_stamp())
+            (folder / "compiled").write_text(_package_hash())
 
 
 @cache
 def cache_folder() -> Path | None:
-    """The first place for compiled code that only this user can write to, if there is one."""
-    target = [str(PACKAGE), sys.version, *(os.environ.get(name, "") for name in _TARGET_VARIABLES)]
-    name = "fedcvr-ray-" + _digest(part.encode() for part in target)
+    """This user's folder for the machine code of this install and CPU, if one can be written."""
+    cpu = llvmlite.binding.get_host_cpu_name(), llvmlite.binding.get_host_cpu_features().flatten()
+    options = [getattr(numba.config, name) for name in _CODE_OPTIONS]
+    name = "fedcvr-ray-" + _hash(PACKAGE, sys.version, cpu, options)
     for parent in _cache_parents():
         folder = parent / name
         with suppress(OSError):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
+            if not folder.exists():
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                _remove_unused(parent)
             # The cache holds machine code, so a folder that someone else made is never trusted.
-            if not hasattr(os, "getuid") or folder.lstat().st_uid == os.getuid():
+            if _is_ours(folder):
+                tempfile.TemporaryFile(dir=folder).close()
+                os.utime(folder)
                 return folder
     return None
 
 
 def _cache_parents() -> Iterator[Path]:
-    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
-        yield Path(chosen)
+    if chosen := vars(numba.config)["CACHE_DIR"]:
+        yield Path(chosen).absolute()
     yield PACKAGE / "__pycache__"
-    from platformdirs import user_cache_path
-
     yield user_cache_path()
     with suppress(OSError):
         yield Path(tempfile.gettempdir())
 
 
-def _digest(parts: Iterable[bytes]) -> str:
-    return hashlib.blake2b(b"\0".join(parts), digest_size=8).hexdigest()
+def _is_ours(folder: Path) -> bool:
+    return not hasattr(os, "getuid") or folder.lstat().st_uid == os.getuid()
+
+
+def _remove_unused(parent: Path) -> None:
+    """Delete the caches of other installs and CPUs that nothing has opened for a month."""
+    for folder in parent.glob("fedcvr-ray-" + "[0-9a-f]" * 16):
+        with suppress(OSError):
+            if _is_ours(folder) and folder.stat().st_mtime < time.time() - _UNUSED_SECONDS:
+                shutil.rmtree(folder)
+
+
+def _module_folder(root: Path, source: Path) -> Path:
+    """The folder for this version of a module. Those of its other versions are deleted."""
+    module = ".".join(source.relative_to(PACKAGE).with_suffix("").parts)
+    folder = root / f"{module}-{_source_hash(source)}"
+    if not folder.exists():
+        for outdated in set(root.glob(f"{module}-*")) - {folder}:
+            shutil.rmtree(outdated, ignore_errors=True)
+    return folder
+
+
+@contextmanager
+def _caching_in(folder: Path) -> Iterator[None]:
+    """numba reads these options as it decorates a function, so a user's code never sees ours."""
+    config = vars(numba.config)
+    ours = {"CACHE_DIR": str(folder), "CACHE_LOCATOR_CLASSES": ""}
+    theirs = {name: config[name] for name in ours}
+    config.update(ours)
+    try:
+        yield
+    finally:
+        config.update(theirs)
+
+
+def _load_or_compile(compile_for: Callable[[Any], Any], name: str, folder: Path, types: Any) -> Any:
+    """numba's `compile`, under a lock until its result is stored, so that one process compiles."""
+    stored = folder / f"{name}-{_hash(types)}.stored"
+    if stored.exists():
+        with suppress(OSError, EOFError, UnpicklingError):  # A damaged file is mended below.
+            return compile_for(types)
+    from filelock import FileLock
+
+    with ExitStack() as stack:
+        with suppress(OSError, NotImplementedError):  # Some cluster file systems have no locks.
+            stack.enter_context(FileLock(folder.parent / "lock", is_singleton=True))
+        try:
+            result = compile_for(types)
+        except (OSError, EOFError, UnpicklingError):
+            # A damaged file is compiled anew. On a full disk, numba has the code in memory by now.
+            shutil.rmtree(folder, ignore_errors=True)
+            result = compile_for(types)
+        with suppress(OSError):
+            stored.touch()
+    return result
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
 
 
 @cache
-def _package_stamp() -> str:
-    users = (path for path in sorted(PACKAGE.rglob("*.py")) if b"@jit" in path.read_bytes())
-    numba = find_spec("numba")
-    installed = Path(numba.origin).stat().st_mtime_ns if numba and numba.origin else 0
-    return _digest([b"%d" % installed, *(_source_stamp(path).encode() for path in users)])
+def _package_hash() -> str:
+    modules = (path for path in sorted(PACKAGE.rglob("*.py")) if b"\n@jit" in path.read_bytes())
+    return _hash(*map(_source_hash, modules))
 
 
 @cache
-def _source_stamp(path: Path) -> str:
-    """A digest of a file and of every module of the package that it imports, at any depth."""
-    sources: dict[Path, bytes] = {}
+def _source_hash(path: Path) -> str:
+    """A hash of a module, of the package's modules that it imports at any depth, and of numba."""
+    sources: dict[Path, str] = {}
     waiting = [path]
     while waiting:
         file = waiting.pop()
         if file not in sources and file.is_file():
-            sources[file] = file.read_bytes()
-            for module, name in _OWN_IMPORT.findall(sources[file]):
-                imported = PACKAGE.joinpath(*module.decode().split("."))
-                waiting += [imported.with_suffix(".py"), imported / f"{name.decode()}.py"]
-    return _digest(sources.values())
-
-
-@cache
-def _cache_class() -> type:
-    from numba import __version__ as numba_version
-    from numba.core import caching
-    from numba.core.runtime import rtsys
-
-    class InCacheFolder(caching.CompileResultCacheImpl):
-        def __init__(self, function: Any) -> None:
-            self._lineno = function.__code__.co_firstlineno
-            source = Path(function.__code__.co_filename)
-            self._locator = SimpleNamespace(
-                _py_file=str(source),
-                get_cache_path=lambda: str(cache_folder()),
-                ensure_cache_path=lambda: None,
-                get_source_stamp=lambda: _source_stamp(source),
-            )
-            self.name = re.sub("[<>]", "", f"{function.__module__}.{function.__name__}")
-            # numba writes its index before the code. Under the same file name, a process that
-            # came between the two would load the code of the source's previous version.
-            self._filename_base = f"{self.name}-{_source_stamp(source)}-{numba_version}"
-
-    class SharedCache(caching.FunctionCache):
-        _impl_class = InCacheFolder
-
-        def compile_once(self, compile_signature: Callable[[Any], Any], signature: Any) -> Any:
-            with ExitStack() as self.held:
-                return compile_signature(signature)
-
-        def load_overload(self, signature: Any, context: Any) -> Any:
-            # numba would set up its whole compiler here; loading needs only the runtime.
-            rtsys.initialize(context)
-            with suppress(Exception):
-                if (found := self._load_overload(signature, context)) is not None:
-                    return found
-            from filelock import FileLock
-
-            with suppress(OSError):
-                self.held.enter_context(FileLock(Path(self.cache_path, f"{self._impl.name}.lock")))
-            try:
-                found = super().load_overload(signature, context)
-            except Exception:  # a damaged file can fail in any way
-                self._remove_files(keep_current=False)
-                return None
-            self._remove_files(keep_current=True)
-            return found
-
-        def _remove_files(self, keep_current: bool) -> None:
-            for path in Path(self.cache_path).glob(f"{self._impl.name}-*.nb[ic]"):
-                if not (keep_current and path.name.startswith(self._impl.filename_base)):
-                    with suppress(OSError):
-                        path.unlink()
-
-        def save_overload(self, signature: Any, result: Any) -> None:
-            with suppress(OSError):  # a full disk costs the next process a compile, nothing more
-                super().save_overload(signature, result)
-
-    return SharedCache
+            sources[file] = file.read_text("utf-8")
+            for module, names in _OWN_IMPORT.findall(sources[file]):
+                imported = PACKAGE.joinpath(*module.split("."))
+                waiting.append(imported.with_suffix(".py"))
+                waiting += [imported / f"{name}.py" for name in re.findall(r"\w+", names)]
+    return _hash(numba.__version__, llvmlite.__version__, *sources.values())

@@ -1,12 +1,10 @@
-"""The disk cache, on a copy of the package with two small modules added.
-
-It builds on classes that numba does not promise to keep, so these tests guard each upgrade.
-"""
+"""The disk cache, in a package that holds only compiled.py and two small modules."""
 
 import os
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -14,11 +12,11 @@ from fedcvr_ray import compiled
 
 SAMPLE = """
 from fedcvr_ray.compiled import jit
-from fedcvr_ray.constants import FACTOR
+from fedcvr_ray import errors, constants
 
 @jit
 def inner(x):
-    return x * FACTOR
+    return x * constants.FACTOR
 
 @jit(_nrt=False)
 def outer(x):
@@ -39,7 +37,8 @@ class Install:
         self.folder, self.package = folder, folder / "fedcvr_ray"
         self.package.mkdir()
         shutil.copy(compiled.__file__, self.package)
-        for name, text in {"__init__": "", "sample": SAMPLE, "constants": "FACTOR = 2"}.items():
+        modules = {"__init__": "", "errors": "", "sample": SAMPLE, "constants": "FACTOR = 2"}
+        for name, text in modules.items():
             (self.package / f"{name}.py").write_text(text)
         (folder / "temporary").mkdir()
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(("NUMBA_", "XDG_"))}
@@ -98,12 +97,46 @@ def test_a_read_only_install_keeps_its_cache_elsewhere(install, blocked, used):
     assert install.cached(used) == install.cached() != []
 
 
-def test_another_cpu_gets_its_own_folder(install):
+def test_other_compiler_options_get_their_own_folder(install):
     install.env["NUMBA_CACHE_DIR"] = str(install.folder / "chosen")
     assert install.run() == COMPILED
     install.env["NUMBA_BOUNDSCHECK"] = "1"
     assert install.run() == COMPILED
-    assert len({path.parent for path in install.cached("chosen")}) == 2
+    assert len(list((install.folder / "chosen").iterdir())) == 2
+
+
+def test_a_new_cache_deletes_those_that_have_lain_unused(install):
+    parent = install.package / "__pycache__"
+    days = {"fedcvr-ray-" + "a" * 16: 40, "fedcvr-ray-" + "b" * 16: 20, "fedcvr-ray-notes": 40}
+    for name, age in days.items():
+        (parent / name).mkdir(parents=True)
+        os.utime(parent / name, (time.time() - age * 86_400,) * 2)
+    install.run("from fedcvr_ray.compiled import cache_folder; cache_folder()")
+    assert [(parent / name).exists() for name in days] == [False, True, True]
+
+
+def test_another_users_folder_is_not_read(install):
+    assert install.run() == COMPILED
+    assert install.run("import os; os.getuid = lambda: 54321" + SCRIPT) == COMPILED
+
+
+def test_a_users_own_numba_code_keeps_its_cache_and_options(install):
+    install.env["NUMBA_CACHE_LOCATOR_CLASSES"] = "InTreeCacheLocator"
+    (install.folder / "own.py").write_text("import numba\nf = numba.njit(cache=True)(lambda: 1)")
+    script = (
+        "import os, numba; state = lambda: (dict(os.environ), dict(vars(numba.config)));"
+        "before = state(); import fedcvr_ray.sample, own;"
+        "print(+(state() == before), own.f(), fedcvr_ray.sample.outer(10))"
+    )
+    assert install.run(script) == (1, 1, 21)
+    assert len(install.cached("__pycache__")) == 1
+    assert len(list(install.package.glob("__pycache__/fedcvr-ray-*/**/*.nbc"))) == 2
+
+
+def test_a_full_disk_costs_only_the_cache(install):
+    no_room = "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (100, 100))"
+    assert install.run(no_room + SCRIPT) == COMPILED
+    assert not install.cached()
 
 
 @pytest.mark.parametrize("pattern", ["*.nbi", "*.nbc"])
@@ -114,10 +147,10 @@ def test_a_damaged_cache_is_rebuilt(install, pattern):
     assert [install.run(), install.run()] == [COMPILED, LOADED]
 
 
-def test_the_mark_lasts_until_compiled_code_changes_and_needs_no_numba(install):
-    ask = "import sys; from fedcvr_ray.compiled import *; {}"
-    ask += "print(+is_compiled(), +('numba' in sys.modules))"
-    assert install.run(ask.format("")) == (0, 0)
-    assert install.run(ask.format("mark_compiled(); ")) == install.run(ask.format("")) == (1, 0)
+def test_the_mark_lasts_until_compiled_code_changes(install):
+    ask = "from fedcvr_ray.compiled import *; print(+is_compiled()); mark_compiled()"
+    assert install.run(ask) == (0,)
+    (install.package / "unrelated.py").write_text("FACTOR = 5")
+    assert install.run(ask) == (1,)
     (install.package / "constants.py").write_text("FACTOR = 3")
-    assert install.run(ask.format("")) == (0, 0)
+    assert install.run(ask) == (0,)

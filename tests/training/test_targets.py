@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from numba.core.codegen import get_host_cpu_features
+from llvmlite.binding import get_host_cpu_features
 
 HERE = Path(__file__).parent
 SSE2 = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse2"}
@@ -65,7 +65,7 @@ def python(*words, env):
 )
 def test_parity_holds(env, needs, lanes):
     if needs:
-        if needs not in get_host_cpu_features().split(","):
+        if needs not in get_host_cpu_features().flatten().split(","):
             pytest.skip(f"this CPU has no {needs[1:]}")
         asked = "from fedcvr_ray.training.simd.target import LANES; print(LANES)"
         assert int(python("-c", asked, env=env).stdout) == lanes

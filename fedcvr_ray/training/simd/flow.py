@@ -5,9 +5,8 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
-from fedcvr_ray.training.simd.values import BUILDER, Value, alike, constant
+from fedcvr_ray.training.simd.values import BUILDER, Value, alike, constant, stack_slot
 
 
 class Variable:
@@ -15,7 +14,7 @@ class Variable:
 
     def __init__(self, initial: Value | int) -> None:
         (raw,) = alike(initial)
-        self._slot = cgutils.alloca_once(BUILDER.get(), raw.type)
+        self._slot = stack_slot(raw.type)
         self.value = Value(raw)
 
     @property

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 from fedcvr_ray.training.simd.flow import Variable, either, when
 from fedcvr_ray.training.simd.values import (
@@ -18,6 +17,7 @@ from fedcvr_ray.training.simd.values import (
     call,
     constant,
     lane_numbers,
+    stack_slot,
     vector_of,
 )
 
@@ -42,7 +42,7 @@ class Array:
 
     @staticmethod
     def on_stack(size: int) -> "Array":
-        pointer = cgutils.alloca_once(BUILDER.get(), FLOAT, size)
+        pointer = stack_slot(FLOAT, size)
         pointer.align = 64
         return Array(pointer, FLOAT, size)
 

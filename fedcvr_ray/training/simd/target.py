@@ -2,7 +2,8 @@
 
 import platform
 
-from numba.core import codegen, config
+from llvmlite.binding import get_host_cpu_features
+from numba import config
 
 
 def vector_shape(machine: str, features: str) -> tuple[int, int]:
@@ -15,10 +16,15 @@ def vector_shape(machine: str, features: str) -> tuple[int, int]:
     return 4, 32 if machine.lower() in ("arm64", "aarch64") else 16
 
 
-_chosen = config.CPU_FEATURES  # type: ignore[attr-defined]
-LANES, REGISTERS = vector_shape(
-    platform.machine(), codegen.get_host_cpu_features() if _chosen is None else _chosen
-)
+def _features() -> str:
+    """The CPU's features, unless NUMBA_CPU_FEATURES replaces them or NUMBA_ENABLE_AVX is 0."""
+    options = vars(config)
+    if options["CPU_FEATURES"] is not None:
+        return options["CPU_FEATURES"]
+    return get_host_cpu_features().flatten() if options["ENABLE_AVX"] else ""
+
+
+LANES, REGISTERS = vector_shape(platform.machine(), _features())
 
 
 def padded(count: int) -> int:

@@ -6,11 +6,11 @@ from contextvars import copy_context
 from functools import wraps
 from typing import Any
 
-from numba.core import cgutils, types
+from numba import types
 from numba.extending import intrinsic
 
 from fedcvr_ray.training.simd.memory import RAISE_INDEX_ERROR, Array, Matrix
-from fedcvr_ray.training.simd.values import BUILDER, Value
+from fedcvr_ray.training.simd.values import BUILDER, FLOAT, Value
 
 
 def traced(function: Callable[..., None]) -> Any:
@@ -29,9 +29,8 @@ def traced(function: Callable[..., None]) -> Any:
         pairs = zip(signature.args, arguments, strict=True)
         function(*(_wrap(context, builder, kind, raw) for kind, raw in pairs))
 
-    def generate(context: Any, *rest: Any) -> Any:
-        copy_context().run(emit, context, *rest)
-        return context.get_dummy_value()
+    def generate(*arguments: Any) -> None:
+        copy_context().run(emit, *arguments)
 
     @wraps(function)
     def typer(_context: Any, *kinds: Any) -> Any:
@@ -46,8 +45,8 @@ def traced(function: Callable[..., None]) -> Any:
 
 def _wrap(context: Any, builder: Any, kind: Any, raw: Any) -> Any:
     if isinstance(kind, types.BaseNamedTuple):
-        members = zip(kind, cgutils.unpack_tuple(builder, raw), strict=True)  # type: ignore
         named: Any = kind
+        members = [(member, builder.extract_value(raw, at)) for at, member in enumerate(named)]
         return named.instance_class(*(_wrap(context, builder, *member) for member in members))
     if isinstance(kind, types.Array):
         if kind.layout != "C":
@@ -56,6 +55,6 @@ def _wrap(context: Any, builder: Any, kind: Any, raw: Any) -> Any:
         array = Array(parts.data, context.get_data_type(kind.dtype), Value(parts.nitems))
         columns = Value(builder.extract_value(parts.shape, kind.ndim - 1))
         return array if kind.ndim == 1 else Matrix(array, columns)
-    if isinstance(kind, types.Float):
-        raw = context.cast(builder, raw, kind, types.float32)
+    if kind == types.float64:
+        raw = builder.fptrunc(raw, FLOAT)
     return Value(raw)

@@ -9,7 +9,6 @@ from contextvars import ContextVar
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
 FLOAT, INDEX, WORD = ir.FloatType(), ir.IntType(64), ir.IntType(32)
 BUILDER: ContextVar[ir.IRBuilder] = ContextVar("builder")
@@ -121,7 +120,14 @@ def call(name: str, result: ir.Type, *arguments: Any) -> Any:
     """Call one of LLVM's generic intrinsics."""
     builder = BUILDER.get()
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+    return builder.call(builder.module.declare_intrinsic(name, (), signature), arguments)
+
+
+def stack_slot(kind: ir.Type, count: int | None = None) -> Any:
+    """Room on the stack. It is reserved at the function's entry, so that a loop adds no more."""
+    builder = BUILDER.get()
+    with builder.goto_entry_block():
+        return builder.alloca(kind, count)
 
 
 def _on_floats(name: str, *operands: Any) -> Value:
