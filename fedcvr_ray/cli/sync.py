@@ -5,19 +5,24 @@ from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="a study's results")
+    add_wandb_flags(parser)
+
+
+def add_wandb_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags that `tune` and `sync` share."""
     add = parser.add_argument
-    add("folder", type=Path, metavar="DIR", help="a study's results")
-    add("--project", help="the W&B project (default: the one that this study last used)")
-    add("--entity", help="the W&B team or user (default: as last used, else the account's own)")
+    add("--project", help="the W&B project (default: as last time, WANDB_PROJECT, or fedcvr-ray)")
+    add("--entity", help="the W&B team or user (default: as last time, WANDB_ENTITY, or your own)")
     add(
         "--share-diagnostics",
         action="store_true",
-        help="on your own data, also send the diagnostics that lie outside the guarantee",
+        help="send W&B the diagnostics of your own data, which no guarantee covers",
     )
 
 
 def main(args: argparse.Namespace) -> int:
-    from fedcvr_ray.tracking.sync import sync
+    from fedcvr_ray.tracking.tracker import sync
 
     print(sync(args.folder, args.project, args.entity, args.share_diagnostics))
     return 0

@@ -4,6 +4,7 @@ import argparse
 from dataclasses import fields
 
 from fedcvr_ray.cli.flags import add_setting_flags, given_settings
+from fedcvr_ray.cli.sync import add_wandb_flags
 from fedcvr_ray.workflow.options import Options
 
 
@@ -28,14 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="auto|client|N",
         help="an actor per institution, one per client, or N in all (default: auto)",
     )
-    add("--wandb", metavar="offline|online|disabled", help="(default: WANDB_MODE, else offline)")
-    add("--project", help="the W&B project (default: WANDB_PROJECT, else fedcvr-ray)")
-    add("--entity", help="the W&B team or user (default: WANDB_ENTITY, else your own)")
     add(
-        "--share-diagnostics",
-        action="store_true",
-        help="send W&B the diagnostics of your own data, which no guarantee covers",
+        "--wandb",
+        metavar="auto|offline|online|disabled",
+        help="auto logs offline, and waits for that at most 10 s after the last run; offline waits "
+        "for all (default: WANDB_MODE, else auto)",
     )
+    add_wandb_flags(parser)
     add("--no-report", dest="report", action="store_false", help="skip report.html and figures")
     add_setting_flags(parser)
 

@@ -48,14 +48,6 @@ class Manifest:
     cells: list[dict[str, Any]]
     entries: list[Entry]
 
-    def groups(self) -> dict[str, tuple[list[str], str, str]]:
-        """For each run: its arms, its first cell, and a name for that cell."""
-        groups: dict[str, tuple[list[str], str, str]] = {}
-        for entry in self.entries:
-            arm, cell = entry.labels["arm"], entry.labels["cell"]
-            groups.setdefault(entry.run_id, ([], cell, entry.group))[0].extend(filter(None, [arm]))
-        return groups
-
     def write(self, folder: Path) -> None:
         content = {
             "format": FORMAT,

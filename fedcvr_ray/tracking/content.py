@@ -1,53 +1,86 @@
 """What W&B is told about a run."""
 
+import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from fedcvr_ray.measures import METRICS
+from fedcvr_ray.results.manifest import Manifest
 from fedcvr_ray.results.record import DIAGNOSTICS, RunRecord
-from fedcvr_ray.settings import NOISE_SETTINGS
+from fedcvr_ray.settings import DECLARED, NOISE_SETTINGS
 
 WITHHELD = (*DIAGNOSTICS, "bytes_sent", "local_steps_total")
 """The diagnostics, and the two counts from which `participants` could be worked out."""
-
-OUTCOMES = (
-    *METRICS, "calibration_error", "calibration_bias", "status", "diverged_round", "privacy_unit",
-    "privacy_note", "search_edge", "training_rows", "test_rows", "local_steps_total", "bytes_sent",
-    "weights_sha256", "train_seconds",
-)  # fmt: skip
 GUARANTEE = (*NOISE_SETTINGS, "delta")
 """These are settings and outcomes at once."""
+LONGEST_NAME = 128
 
 
-def config(row: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings among the columns of a run's row."""
-    return {
-        name: _defined(value)
-        for name, value in row.items()
-        if name not in (*OUTCOMES, "run_id", "error")
-    }
+@dataclass(frozen=True)
+class Listing:
+    """How the study lists a run. The labels override the columns of the run's record."""
+
+    run_id: str
+    group: str
+    labels: dict[str, Any]
 
 
-def summary(record: RunRecord, diagnostics: bool) -> dict[str, Any]:
-    """An undefined metric is None: left out, W&B would show its last value in its place."""
-    return {
-        name: _defined(record.summary.get(name))
-        for name in (*OUTCOMES, *GUARANTEE)
-        if diagnostics or name not in WITHHELD
-    }
+def listings(manifest: Manifest) -> dict[str, Listing]:
+    """A run that several arms share is listed as in the first, and names them all."""
+    found: dict[str, Listing] = {}
+    for entry in manifest.entries:
+        labels = entry.labels | {"study": manifest.info.name, "arm": ""}
+        labels = found.setdefault(entry.run_id, Listing(entry.run_id, entry.group, labels)).labels
+        labels["arm"] = ", ".join(filter(None, [labels["arm"], entry.labels["arm"]]))
+    return found
 
 
-def history(record: RunRecord, diagnostics: bool) -> Iterator[dict[str, float]]:
+@dataclass(frozen=True)
+class RunContent:
+    name: str
+    group: str
+    config: dict[str, Any]
+    summary: dict[str, Any]
+    history: Iterator[dict[str, float]]
     """Each round's finite numbers, `round` among them."""
+
+
+def run_content(
+    record: RunRecord, listing: Listing, public_data: bool, diagnostics: bool
+) -> RunContent:
+    withheld = () if diagnostics else WITHHELD
+    # An undefined metric is None. If it were left out, W&B would show its last value instead.
+    row = {
+        name: None if isinstance(value, float) and math.isnan(value) else value
+        for name, value in (record.summary | listing.labels).items()
+        if name not in withheld
+    }
+    # A record lists its settings before `status`. That also finds a user's own, and retired ones.
+    undeclared = set(takewhile(lambda name: name != "status", row)) - set(METRICS)
+    settings = {*DECLARED, *undeclared, *listing.labels, "privacy_target"}
     columns = {
         name: values.tolist()
         for name, values in record.tables.get("rounds", {}).items()
-        if values.dtype.kind in "iuf" and (diagnostics or name not in WITHHELD)
+        if values.dtype.kind in "iuf" and name not in withheld
     }
-    for row in zip(*columns.values(), strict=True):
-        yield {key: value for key, value in zip(columns, row, strict=True) if math.isfinite(value)}
+    return RunContent(
+        name=_shortened(f"{listing.group} seed {row['seed']}"),
+        group=_shortened(listing.group),
+        config={name: row[name] for name in row if name in settings} | {"run_id": record.run_id},
+        summary={name: row[name] for name in row if name not in settings or name in GUARANTEE},
+        history=(
+            {key: value for key, value in zip(columns, values, strict=True) if math.isfinite(value)}
+            for values in zip(*columns.values(), strict=True)
+        ),
+    )
 
 
-def _defined(value: Any) -> Any:
-    return None if isinstance(value, float) and math.isnan(value) else value
+def _shortened(name: str) -> str:
+    """A hash takes the place of a long name's middle, so that names stay distinct."""
+    if len(name) <= LONGEST_NAME:
+        return name
+    ending = f"~{hashlib.sha256(name.encode()).hexdigest()[:10]}~{name[-40:]}"
+    return name[: LONGEST_NAME - len(ending)] + ending

@@ -15,7 +15,7 @@ class Options:
     cpus: int | None = None
     oversubscribe: bool = False
     actors: Literal["auto", "client"] | int = "auto"
-    wandb: str = field(default_factory=lambda: os.environ.get("WANDB_MODE") or "offline")
+    wandb: str = field(default_factory=lambda: os.environ.get("WANDB_MODE") or "auto")
     project: str | None = None
     entity: str | None = None
     share_diagnostics: bool = False

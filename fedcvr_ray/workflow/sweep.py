@@ -17,6 +17,7 @@ from fedcvr_ray.results.packing import write_atomically
 from fedcvr_ray.results.store import Store
 from fedcvr_ray.study.plan import StudyPlan
 from fedcvr_ray.study.study import Study
+from fedcvr_ray.tracking.content import listings
 from fedcvr_ray.tracking.tracker import Tracker, check_wandb
 from fedcvr_ray.workflow.in_process import compile_once
 from fedcvr_ray.workflow.options import Options
@@ -133,13 +134,13 @@ class Sweep:
         self.meter.update([record.run_id for record in parcel.records], parcel.shares_done)
 
     def _track_stored(self) -> None:
-        self.untracked = self.plan.manifest().groups()
+        self.untracked = listings(self.plan.manifest())
         for run_id in list(self.untracked):
             self._track(run_id)
 
     def _track(self, run_id: str) -> None:
         if run_id in self.untracked and self.store.has(run_id):
-            self.tracker.submit(run_id, *self.untracked[run_id])
+            self.tracker.submit(self.untracked[run_id])
 
     def _publish(self) -> Results:
         manifest = self.plan.manifest()

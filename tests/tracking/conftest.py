@@ -5,17 +5,23 @@ import json
 import re
 import subprocess
 import threading
-from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 API_KEY = "0123456789" * 4
+PAGE = 50
 LAST_PAGE = {"pageInfo": {"hasNextPage": False, "endCursor": None}}
+
+
+class Conflict(Exception):
+    pass
 
 
 class StandIn(ThreadingHTTPServer):
     """Keeps what the real client sends. `failing_path` is answered with `failure`."""
+
+    request_queue_size = 128
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -23,22 +29,51 @@ class StandIn(ThreadingHTTPServer):
         self.failure = None
         self.failing_path = "/"
         self.received = []
-        self.runs = defaultdict(lambda: {"history": [], "finished": 0})
+        self.runs = {}
+        self.deleted = set()
         self.reports = {}
 
     def handle_error(self, request, client_address):
         """Clients that are killed hang up mid-request."""
+
+    def delete(self, *wandb_ids):
+        """As on the real server, a deleted run's id cannot be used again."""
+        for wandb_id in wandb_ids:
+            self.deleted.add((self.runs.pop(wandb_id)["project"], wandb_id))
+
+    def listed(self, variables):
+        """A page of a project's runs. A project exists once a run has been put in it."""
+        project = variables["project"]
+        names = [name for name, run in list(self.runs.items()) if run["project"] == project]
+        if not names and project not in dict(self.deleted):
+            return None
+        if filters := json.loads(variables["filters"]):
+            names = [name for name in names if name in filters["name"]["$in"]]
+        edges = [
+            {
+                "node": {"id": name, "name": name, "state": self.runs[name]["state"]},
+                "cursor": str(n),
+            }
+            for n, name in enumerate(names, 1)
+        ]
+        start = int(variables.get("cursor") or 0)
+        page = {"hasNextPage": start + PAGE < len(edges), "endCursor": str(start + PAGE)}
+        return {"runCount": len(edges), "runs": {"edges": edges[start:][:PAGE], "pageInfo": page}}
 
     def graphql(self, query, variables):
         operation = re.search(r"(?:query|mutation)\s+(\w+)", query)[1]
         entity = variables.get("entity") or variables.get("entityName") or "lab"
         if operation == "UpsertBucket":
             name = variables.get("name") or variables["id"]
-            run = self.runs[name]
+            if (variables.get("project"), name) in self.deleted:
+                raise Conflict(f"run {name} was previously created and deleted; try a new run id")
+            run = self.runs.setdefault(name, {"history": [], "finished": 0, "state": "running"})
             run.update({key: value for key, value in variables.items() if value})
             project = {"id": "p", "name": run["project"], "entity": {"id": "e", "name": entity}}
             bucket = {"id": name, "name": name, "displayName": name, "project": project}
             return {"upsertBucket": {"bucket": bucket, "inserted": True}}
+        if operation == "Runs":
+            return {"project": self.listed(variables)}
         if operation == "CreateRunFiles":
             files = [{"name": n, "uploadUrl": f"{self.url}/upload/{n}"} for n in variables["files"]]
             return {"createRunFiles": {"runID": "r", "uploadHeaders": [], "files": files}}
@@ -65,11 +100,14 @@ class StandIn(ThreadingHTTPServer):
 
     def file_stream(self, run_id, body):
         run, files = self.runs[run_id], body.get("files") or {}
-        lines = files.get("wandb-history.jsonl", {}).get("content", [])
-        run["history"] += map(json.loads, lines)
+        if history := files.get("wandb-history.jsonl"):
+            start, lines = history["offset"], history["content"]
+            run["history"][start : start + len(lines)] = map(json.loads, lines)
         for line in files.get("wandb-summary.json", {}).get("content", []):
             run["summary"] = json.loads(line)
-        run["finished"] += bool(body.get("complete"))
+        if body.get("complete"):
+            run["finished"] += 1
+            run["state"] = "failed" if body["exitcode"] else "finished"
         return {"exitcode": None, "limits": {}}
 
 
@@ -82,15 +120,18 @@ class Handler(BaseHTTPRequestHandler):
         if self.server.failure and self.server.failing_path in self.path:
             self.send_error(self.server.failure)
             return
-        answer = {}
+        status, answer = 200, {}
         if self.path == "/graphql":
             request = json.loads(body)
-            data = self.server.graphql(request["query"], request.get("variables") or {})
-            answer = {"data": data} if data else {"errors": [{"message": "not found"}]}
+            try:
+                data = self.server.graphql(request["query"], request.get("variables") or {})
+                answer = {"data": data} if data else {"errors": [{"message": "not found"}]}
+            except Conflict as conflict:
+                status, answer = 409, {"errors": [{"message": str(conflict)}]}
         elif self.path.endswith("/file_stream"):
             answer = self.server.file_stream(self.path.split("/")[-2], json.loads(body))
         text = json.dumps(answer).encode()
-        self.send_response(200)
+        self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(text)))
         self.end_headers()

@@ -18,7 +18,8 @@ from fedcvr_ray.results.record import DIAGNOSTICS, RunRecord
 from fedcvr_ray.results.store import Store
 from fedcvr_ray.results.tables import StudyInfo
 from fedcvr_ray.settings import Settings
-from fedcvr_ray.tracking.tracker import Tracker, check_wandb
+from fedcvr_ray.tracking.content import Listing, run_content
+from fedcvr_ray.tracking.tracker import PATIENCE, Tracker, check_wandb
 
 
 def store_runs(folder, count, rounds=30):
@@ -33,15 +34,19 @@ def store_runs(folder, count, rounds=30):
     return [f"r{seed}" for seed in range(count)]
 
 
-def tracker(folder, mode="offline", public=True, share=False, project=None, **options):
+def tracker(folder, mode="offline", public=True, share=False, project=None):
     info = StudyInfo("study", [], [], [], public, {}, "fedcvr tune")
-    return Tracker(folder, mode, project, None, info, share, **options)
+    return Tracker(folder, mode, project, None, info, share)
+
+
+def listing(run_id, group="fedcvr", **labels):
+    return Listing(run_id, group, {"arm": "a, b", "cell": "cell"} | labels)
 
 
 def track(folder, run_ids, *arguments, **options):
     with tracker(folder, *arguments, **options) as tracking:
         for run_id in run_ids:
-            tracking.submit(run_id, ["a", "b"], "cell", "fedcvr")
+            tracking.submit(listing(run_id))
     return tracking
 
 
@@ -104,32 +109,47 @@ def test_nothing_starts_when_nothing_is_new(tmp_path, monkeypatch):
     assert not (tmp_path / "absent").exists()
 
 
-def test_the_public_logging_call_gives_the_same_run(tmp_path, read_back):
-    store_runs(tmp_path, 1)
-    script = """
-import pathlib, wandb
-from fedcvr_ray.results.store import Store
-from fedcvr_ray.tracking import writer
-writer.TAKES_WHOLE_ROWS = False
-wandb.setup(wandb.Settings(**writer.IMPERSONAL))
-writer.write_run(Store(pathlib.Path()).read("r0"), "g", {"cell": "c"}, True)
-"""
-    variables = {"WANDB_MODE": "offline", "WANDB_DOCKER": "none", "WANDB_CACHE_DIR": str(tmp_path)}
-    variables["PYTHONPATH"] = os.pathsep.join(sys.path)
-    command = [sys.executable, "-c", script]
-    subprocess.run(command, cwd=tmp_path, env=os.environ | variables, check=True)
-    run = read_back(*logged(tmp_path))
-    assert numbers(run["history"]) == stored_history(tmp_path, "r0")
-    assert run["summary"]["f1"] is None
+def test_auto_leaves_the_rest_after_its_time_and_offline_does_not(tmp_path, monkeypatch, capsys):
+    run_ids = store_runs(tmp_path, 10, rounds=500)
+    monkeypatch.setitem(PATIENCE, "auto", 0.2)
+    left = track(tmp_path, run_ids, "auto").unfinished
+    assert len(left) == 10 - len(logged(tmp_path)) > 0
+    said = capsys.readouterr().err
+    assert f"{len(left)} run(s) were not logged (--wandb auto waits 0.2 s" in said
+    assert "fedcvr sync" in said
+    eventually(lambda: not clients_at_work(tmp_path))
+    assert not track(tmp_path, run_ids, "offline").unfinished
+    assert len(list(tmp_path.rglob("*.wandb"))) == 10
 
 
-def test_a_cut_log_is_not_taken_for_whole(tmp_path):
-    from fedcvr_ray.tracking.writer import is_whole
+def test_a_damaged_run_or_folder_is_reported_and_stops_nothing_else(tmp_path, capsys):
+    run_ids = store_runs(tmp_path, 2)
+    (tmp_path / "wandb").write_text("a file in the way")
+    assert track(tmp_path, run_ids).unfinished == {"r0", "r1"}
+    (tmp_path / "wandb").unlink()
+    (tmp_path / "runs" / "r0.safetensors").write_text("damaged")
+    assert track(tmp_path, run_ids).unfinished == {"r0"}
+    assert "r0.safetensors" in capsys.readouterr().err
 
-    track(tmp_path, store_runs(tmp_path, 1, rounds=400))
-    log = next(tmp_path.rglob("*.wandb")).read_bytes()
-    assert is_whole(log)
-    assert not any(is_whole(log[:end]) for end in (0, 9, 2**15, 2**16 + 3, len(log) - 1))
+
+def test_settings_and_labels_make_the_config_and_all_else_the_summary():
+    row = Settings(strategy_settings={"strength": 2}).flat() | {"status": "ok", "new_metric": 0.5}
+    content = run_content(RunRecord("r", row), listing("r", strategy="mine.py:Mine"), True, True)
+    assert (content.config["strength"], content.config["strategy"]) == (2, "mine.py:Mine")
+    assert content.config["run_id"] == "r"
+    assert set(row) - set(content.config) == {"status", "new_metric"}
+    assert content.summary["new_metric"] == 0.5
+    assert "strength" not in content.summary
+
+
+def test_long_names_are_shortened_and_stay_distinct():
+    record = RunRecord("r", {"seed": 7, "status": "ok"})
+    groups = ["x" * 128, "x" * 129, *("é" * 200 + middle + "é" * 200 for middle in "ab")]
+    contents = [run_content(record, listing("r", group), True, True) for group in groups]
+    assert contents[0].group == groups[0]
+    assert len({each.group for each in contents}) == len({each.name for each in contents}) == 4
+    assert {len(name) for each in contents for name in (each.group, each.name)} == {128}
+    assert all(each.name.endswith(" seed 7") for each in contents)
 
 
 def test_diagnostics_of_private_data_are_sent_only_when_asked_for(tmp_path, read_back, server):
@@ -137,6 +157,8 @@ def test_diagnostics_of_private_data_are_sent_only_when_asked_for(tmp_path, read
     track(tmp_path, run_ids, public=False, share=True)
     assert "train_loss" in read_back(*logged(tmp_path))["history"][0]
     track(tmp_path, run_ids, "online", public=False)
+    track(tmp_path, run_ids, public=False)
+    assert "train_loss" not in read_back(*logged(tmp_path))["history"][0]
     assert len(server.runs["r0"]["history"]) == 30
     assert not any(name in "".join(server.received) for name in DIAGNOSTICS)
 
@@ -147,8 +169,8 @@ def test_online_uploads_during_the_study_and_nothing_personal(tmp_path, server, 
     run_ids = store_runs(tmp_path, 3)
     with tracker(tmp_path, "online", project="hearts") as tracking:
         for run_id in run_ids:
-            tracking.submit(run_id, [""], "cell", "fedcvr")
-        eventually(lambda: server.runs["r0"]["finished"])
+            tracking.submit(listing(run_id))
+        eventually(lambda: server.runs.get("r0", {}).get("finished"))
     assert not tracking.unfinished
     assert sorted(server.runs) == run_ids
     for run_id, run in server.runs.items():
@@ -173,21 +195,22 @@ def test_an_outage_loses_nothing(tmp_path, server, monkeypatch, capsys, failure)
         else:
             server.failure = failure
             server.failing_path = "/" if failure == 429 else "/file_stream"
-        assert track(tmp_path, run_ids, "online", patience=1).unfinished == run_ids
+        patch.setitem(PATIENCE, "online", 2)
+        assert track(tmp_path, run_ids, "online").unfinished == set(run_ids)
     assert "fedcvr sync" in capsys.readouterr().err
     eventually(lambda: not clients_at_work(tmp_path))
     server.failure = None
     assert not track(tmp_path, run_ids, "online").unfinished
-    assert [len(server.runs[run_id]["history"]) for run_id in run_ids] == [30, 30]
+    assert {name: len(run["history"]) for name, run in server.runs.items()} == {"r0": 30, "r1": 30}
 
 
 def test_an_interrupt_leaves_no_process_and_the_rest_for_later(tmp_path):
     run_ids = store_runs(tmp_path, 40, rounds=500)
     with pytest.raises(KeyboardInterrupt), tracker(tmp_path) as tracking:
         for run_id in run_ids:
-            tracking.submit(run_id, [""], "cell", "fedcvr")
+            tracking.submit(listing(run_id))
         eventually(lambda: logged(tmp_path))
-        assert len(clients_at_work(tmp_path)) == 2
+        eventually(lambda: len(clients_at_work(tmp_path)) == 2)
         raise KeyboardInterrupt
     eventually(lambda: not clients_at_work(tmp_path))
     assert 0 < len(tracking.unfinished) == 40 - len(logged(tmp_path))
