@@ -1,6 +1,7 @@
 """The tracker's child process, which writes stored runs through the W&B client.
 
-It reads listings from standard input and tells its news on standard output, as lines of JSON.
+It reads a job and then listings from standard input, and tells its news on standard output. All
+are lines of JSON.
 """
 
 import json
@@ -19,6 +20,7 @@ from typing import Any
 
 import wandb
 
+from fedcvr_ray.results.manifest import StudyInfo
 from fedcvr_ray.results.store import Store
 from fedcvr_ray.tracking.content import Listing, RunContent, run_content
 from fedcvr_ray.tracking.folder import WandbFolder
@@ -57,7 +59,8 @@ _NEWS = os.dup(sys.stdout.fileno())
 
 
 def read_run(job: Job, listing: Listing) -> RunContent:
-    return run_content(Store(Path(job.folder)).read(listing.run_id), listing, **job.sharing)
+    record = Store(Path(job.folder)).read(listing.run_id)
+    return run_content(record, listing, job.info, job.diagnostics)
 
 
 def write_run(job: Job, content: RunContent, wandb_id: str) -> Path:
@@ -90,7 +93,7 @@ def log_offline(job: Job, listings: Iterable[Listing]) -> None:
         wandb.teardown()  # `finish` can return before a log is on disk, but this waits for it.
         _stop_if_orphaned(job)  # The next command may already be clearing the staging folder.
         for run_id, folder in staged.items():
-            logs.add(run_id, folder, job.sharing)
+            logs.add(run_id, folder, job.info, job.diagnostics)
             _tell(done=run_id)
 
 
@@ -219,7 +222,9 @@ def _watch_parent(job: Job) -> None:
         _stop_if_orphaned(job)
 
 
-def serve(job: Job) -> None:
+def serve() -> None:
+    given = json.loads(sys.stdin.readline())
+    job = Job(**given | {"info": StudyInfo(**given["info"])})
     threading.Thread(target=_watch_parent, args=[job], daemon=True).start()
     listings = (Listing(**json.loads(line)) for line in sys.stdin)
     if job.mode in ("auto", "offline"):
@@ -227,8 +232,7 @@ def serve(job: Job) -> None:
     elif (uploader := Uploader(job)).upload_all(listings) and job.mode == "sync":
         from fedcvr_ray.tracking.report import save_report
 
-        where = uploader.api, uploader.entity, job.project
-        _tell(report_url=save_report(Path(job.folder), *where, uploader.wandb_ids))
+        _tell(report_url=save_report(job, uploader.api, uploader.entity, uploader.wandb_ids))
 
 
 if __name__ == "__main__":
@@ -236,5 +240,5 @@ if __name__ == "__main__":
     with _errors_told():
         if sys.argv[1] == "login":
             sys.exit(0 if wandb.login(prompt=False, verify=False) else 1)
-        serve(Job(**json.loads(sys.argv[1])))
+        serve()
     kill_with_children(os.getpid())  # The client's own exit may wait for a server that is gone.

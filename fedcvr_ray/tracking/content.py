@@ -3,12 +3,13 @@
 import hashlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
 from fedcvr_ray.measures import METRICS
-from fedcvr_ray.results.manifest import Manifest
+from fedcvr_ray.results.disclosure import is_benchmark, shareable_record
+from fedcvr_ray.results.manifest import Manifest, StudyInfo
 from fedcvr_ray.results.record import DIAGNOSTICS, RunRecord
 from fedcvr_ray.settings import DECLARED, NOISE_SETTINGS
 
@@ -49,8 +50,10 @@ class RunContent:
 
 
 def run_content(
-    record: RunRecord, listing: Listing, public_data: bool, diagnostics: bool
+    record: RunRecord, listing: Listing, info: StudyInfo, diagnostics: bool
 ) -> RunContent:
+    record = replace(record, summary=record.summary | listing.labels)
+    record = shareable_record(record, is_benchmark(record.summary, info))
     withheld = () if diagnostics else WITHHELD
     # An undefined metric is None. If it were left out, W&B would show its last value instead.
     row = {
@@ -58,9 +61,8 @@ def run_content(
         for name, value in (record.summary | listing.labels).items()
         if name not in withheld
     }
-    # A record lists its settings before `status`. That also finds a user's own, and retired ones.
-    undeclared = set(takewhile(lambda name: name != "status", row)) - set(METRICS)
-    settings = {*DECLARED, *undeclared, *listing.labels, "privacy_target"}
+    settings = {*DECLARED, *_own_settings(row), *listing.labels, "adaptive_clip", "privacy_target"}
+    outcomes = row.keys() - settings - {"run_id", "own_settings"} | set(GUARANTEE)
     columns = {
         name: values.tolist()
         for name, values in record.tables.get("rounds", {}).items()
@@ -70,12 +72,19 @@ def run_content(
         name=_shortened(f"{listing.group} seed {row['seed']}"),
         group=_shortened(listing.group),
         config={name: row[name] for name in row if name in settings} | {"run_id": record.run_id},
-        summary={name: row[name] for name in row if name not in settings or name in GUARANTEE},
+        summary={name: row[name] for name in row if name in outcomes},
         history=(
             {key: value for key, value in zip(columns, values, strict=True) if math.isfinite(value)}
             for values in zip(*columns.values(), strict=True)
         ),
     )
+
+
+def _own_settings(row: dict[str, Any]) -> list[str]:
+    """The user's own settings. An old record does not name them, but has them before `status`."""
+    if "own_settings" in row:
+        return (row["own_settings"] or "").split(",")
+    return [name for name in takewhile(lambda name: name != "status", row) if name not in METRICS]
 
 
 def _shortened(name: str) -> str:

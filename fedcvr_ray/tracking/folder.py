@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from fedcvr_ray.results.manifest import StudyInfo
 from fedcvr_ray.results.packing import write_atomically
 
 DEFAULT_PROJECT = "fedcvr-ray"
@@ -23,14 +24,14 @@ class WandbFolder:
     def _run_folder(self, run_id: str) -> Path:
         return self.root / f"offline-run-{run_id}"
 
-    def is_logged(self, run_id: str, sharing: dict[str, bool]) -> bool:
+    def is_logged(self, run_id: str, info: StudyInfo, diagnostics: bool) -> bool:
         """A log that was written under other rules of sharing does not count."""
-        return _read(self._run_folder(run_id) / SHARING) == sharing
+        return _read(self._run_folder(run_id) / SHARING) == _sharing(info, diagnostics)
 
-    def add(self, run_id: str, staged: Path, sharing: dict[str, bool]) -> None:
+    def add(self, run_id: str, staged: Path, info: StudyInfo, diagnostics: bool) -> None:
         """Moves a finished log into place by one rename, so that it is never half there."""
         # wandb says nothing of a full disk, but this write fails on one.
-        write_atomically(staged / SHARING, json.dumps(sharing).encode())
+        write_atomically(staged / SHARING, json.dumps(_sharing(info, diagnostics)).encode())
         shutil.rmtree(staged / "logs", ignore_errors=True)  # They name this machine's paths.
         with suppress(FileNotFoundError):
             self._run_folder(run_id).rename(staged.with_name(f"replaced-{run_id}"))
@@ -66,6 +67,10 @@ class WandbFolder:
     def keep_report_id(self, project_url: str, report_id: str) -> None:
         path = self.root / "reports.json"
         write_atomically(path, json.dumps(_read(path) | {project_url: report_id}).encode())
+
+
+def _sharing(info: StudyInfo, diagnostics: bool) -> dict[str, bool]:
+    return {"small_counts": info.public_data, "diagnostics": diagnostics}
 
 
 def _read(path: Path) -> dict[str, Any]:

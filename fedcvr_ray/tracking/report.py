@@ -4,6 +4,7 @@ It uses version 1 of the report API, since version 2 cannot lift the limit of 10
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -17,22 +18,26 @@ from fedcvr_ray.analysis.evidence.study import Study
 from fedcvr_ray.analysis.prose.answer import opening_answer, privacy_statement
 from fedcvr_ray.analysis.statistics import summary
 from fedcvr_ray.analysis.wording import budget, plain, score_and_spread
+from fedcvr_ray.results.disclosure import shareable_tables
 from fedcvr_ray.results.folder import read_tables
 from fedcvr_ray.results.markdown import markdown_table
 from fedcvr_ray.results.tables import Tables
 from fedcvr_ray.settings import DECLARED, NOISE_SETTINGS
+from fedcvr_ray.tracking.content import WITHHELD
 from fedcvr_ray.tracking.folder import WandbFolder
+from fedcvr_ray.tracking.tracker import Job
 
 SHOWN = ("auc", "within_auc", "calibration_slope", "observed_expected", "f1")
 ALWAYS_GROUPED = ("strategy", "sigma", "clients")
 MOST_TABLE_ROWS = 200
 
 
-def save_report(
-    folder: Path, api: wandb.Api, entity: str, project: str, wandb_ids: Mapping[str, str]
-) -> str:
+def save_report(job: Job, api: wandb.Api, entity: str, wandb_ids: Mapping[str, str]) -> str:
     """Updates the report that was saved to this project before, if any. Returns its URL."""
-    tables, logs = read_tables(folder), WandbFolder(folder)
+    folder, project = Path(job.folder), job.project
+    tables, logs = shareable_tables(read_tables(folder)), WandbFolder(folder)
+    if not job.diagnostics:  # The opening answer would quote the signal-to-noise ratios.
+        tables = replace(tables, rounds=tables.rounds.drop(columns=[*WITHHELD], errors="ignore"))
     report = wr.Report(
         project=project,
         entity=entity,

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, Self
@@ -44,7 +44,8 @@ class Job:
     folder: str
     project: str
     entity: str | None
-    sharing: dict[str, bool]
+    info: StudyInfo
+    diagnostics: bool
     parent: int
 
 
@@ -103,11 +104,10 @@ class Tracker:
         self.online = mode in ("online", "sync")
         self.unfinished: set[str] = set()
         self.report_url = self.last_error = ""
-        public = info.public_data
-        self._sharing = {"public_data": public, "diagnostics": public or share_diagnostics}
+        self._info, self._diagnostics = info, info.public_data or share_diagnostics
         self._logs = WandbFolder(folder)
         self._submitted: set[str] = set()
-        self._queue: SimpleQueue[Listing | None] = SimpleQueue()
+        self._queue: SimpleQueue[Job | Listing | None] = SimpleQueue()
         self._running = ExitStack()
         self._listener: threading.Thread | None = None
         self._waiting_since = time.monotonic()
@@ -125,7 +125,7 @@ class Tracker:
         run_id = listing.run_id
         if self.mode == "disabled" or run_id in self._submitted:
             return
-        if not self.online and self._logs.is_logged(run_id, self._sharing):
+        if not self.online and self._logs.is_logged(run_id, self._info, self._diagnostics):
             return
         if not self._submitted:
             try:
@@ -166,9 +166,10 @@ class Tracker:
     def _start(self) -> None:
         project, entity = self._logs.destination(self.project, self.entity)
         folder = str(self.folder.absolute())
-        job = Job(self.mode, folder, project, entity, self._sharing, os.getpid())
+        job = Job(self.mode, folder, project, entity, self._info, self._diagnostics, os.getpid())
         staging = self._running.enter_context(self._logs.staging())
-        child = self._running.enter_context(_client(json.dumps(vars(job)), staging, self.online))
+        child = self._running.enter_context(_client("serve", staging, self.online))
+        self._queue.put(job)
         threading.Thread(target=self._feed, args=[child.stdin], daemon=True).start()
         self._listener = threading.Thread(target=self._listen, args=[child.stdout], daemon=True)
         self._listener.start()
@@ -176,8 +177,8 @@ class Tracker:
     def _feed(self, pipe: IO[str]) -> None:
         """A full pipe blocks this thread, and never the sweep."""
         with suppress(OSError, ValueError), pipe:
-            for listing in iter(self._queue.get, None):
-                print(json.dumps(vars(listing)), file=pipe, flush=True)
+            for order in iter(self._queue.get, None):
+                print(json.dumps(asdict(order)), file=pipe, flush=True)
 
     def _listen(self, pipe: IO[str]) -> None:
         """Reads the child's news until it ends. Anything but an error counts as progress."""
@@ -219,10 +220,10 @@ def sync(folder: Path, project: str | None, entity: str | None, share_diagnostic
 
 
 @contextmanager
-def _client(argument: str, scratch: Path, online: bool) -> Iterator[subprocess.Popen[str]]:
+def _client(task: str, scratch: Path, online: bool) -> Iterator[subprocess.Popen[str]]:
     """Runs client.py in `scratch`, and afterwards kills whatever is left of it."""
     process = subprocess.Popen(
-        [sys.executable, "-m", f"{__package__}.client", argument],
+        [sys.executable, "-m", f"{__package__}.client", task],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,

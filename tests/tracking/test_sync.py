@@ -5,6 +5,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from fedcvr_ray import load
@@ -13,6 +14,7 @@ from fedcvr_ray.cli.main import main
 from fedcvr_ray.datasets.reading.schema_file import BUNDLED
 from fedcvr_ray.errors import FedCVRError
 from fedcvr_ray.measures import METRICS
+from fedcvr_ray.results.disclosure import shareable_tables
 from fedcvr_ray.results.manifest import Manifest
 from fedcvr_ray.results.record import DIAGNOSTICS
 from fedcvr_ray.results.store import Store
@@ -21,6 +23,7 @@ from fedcvr_ray.tracking.tracker import PATIENCE, sync
 STUDY = """
 rounds = 3
 model = "logistic"
+measure_snr = true
 sites = {cleveland = "bundled", mine = "mine.csv"}
 seed = [1, 2]
 [[arm]]
@@ -83,12 +86,12 @@ def run_ids(server):
 
 
 def test_offline_runs_hold_the_numbers_in_the_tables(study, read_back):
-    tables = load(study)
+    tables = shareable_tables(load(study))
     groups = set()
     for row in tables.runs.to_dict("records"):
         run = read_back(study / "wandb" / f"offline-run-{row['run_id']}")
         rounds = tables.rounds[tables.rounds["run_id"] == row["run_id"]]
-        for name in ("auc", "brier", "f1"):
+        for name in ("auc", "brier", "log_loss"):
             assert run["summary"][name] == row[name]
             assert [step[name] for step in run["history"]] == list(rounds[name])
         for name in ("strategy", "seed", "sigma", "arm", "sites"):
@@ -106,9 +109,14 @@ def test_the_report_names_only_what_the_runs_have(folder, server, capsys):
     assert set(server.runs) == set(tables.runs["run_id"])
     blocks = json.loads(report["spec"])["blocks"]
     paragraphs = [block["children"][0]["text"] for block in blocks if block["type"] == "paragraph"]
-    assert {*opening_answer(tables), *privacy_statement(tables)} <= set(paragraphs)
+    shared = shareable_tables(tables)
+    assert "signal-to-noise" in " ".join(opening_answer(shared))
+    shared = replace(shared, rounds=shared.rounds.drop(columns=[*DIAGNOSTICS]))
+    assert {*opening_answer(shared), *privacy_statement(shared)} <= set(paragraphs)
+    assert "signal-to-noise" not in " ".join(paragraphs)
     (table,) = [block["content"] for block in blocks if block["type"] == "markdown-block"]
     assert r"\<b\>50% \| \$x_1\$\</b\>" in table
+    assert "within" in table and "site" not in table.splitlines()[0]
     assert f"{tables.summary['auc_mean'][0]:.3f} ±" in table
 
     run = next(run for run in server.runs.values() if "sigma=1.5" in run["groupName"])
@@ -194,6 +202,22 @@ def test_grouped_charts_average_more_than_a_hundred_runs(folder, server):
     assert len(selected(server)) == 120
     curves = panel_grids(server)[0]["panelBankSectionConfig"]["panels"]
     assert {curve["config"]["groupRunsLimit"] for curve in curves} == {120}
+
+
+def test_figures_that_rest_on_a_few_patients_reach_neither_runs_nor_report(folder, server):
+    store = Store(folder)
+    for run_id in store.run_ids():
+        record = store.read(run_id)
+        sites = {name: record.tables["sites"][name] for name in ("site", "rows", "auc")}
+        sites["positives"] = np.array([2, 1])
+        row = record.summary | {"auc": 0.987654}
+        store.write(replace(record, summary=row, tables=record.tables | {"sites": sites}))
+    (folder / "runs.parquet").unlink()
+    sync(folder, None, None, True)
+    assert len(server.runs) == 12
+    assert all(run["summary"].get("auc") is None for run in server.runs.values())
+    assert not any("auc" in row for run in server.runs.values() for row in run["history"])
+    assert not re.search(r"0\.987654|0\.988\b", "".join(server.received))
 
 
 def test_a_released_folder_syncs_from_its_store_whatever_its_logs_hold(tmp_path, server):

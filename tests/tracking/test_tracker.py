@@ -34,9 +34,12 @@ def store_runs(folder, count, rounds=30):
     return [f"r{seed}" for seed in range(count)]
 
 
+def info(public=True):
+    return StudyInfo("study", [], [], [], public, {}, "fedcvr tune")
+
+
 def tracker(folder, mode="offline", public=True, share=False, project=None):
-    info = StudyInfo("study", [], [], [], public, {}, "fedcvr tune")
-    return Tracker(folder, mode, project, None, info, share)
+    return Tracker(folder, mode, project, None, info(public), share)
 
 
 def listing(run_id, group="fedcvr", **labels):
@@ -132,9 +135,12 @@ def test_a_damaged_run_or_folder_is_reported_and_stops_nothing_else(tmp_path, ca
     assert "r0.safetensors" in capsys.readouterr().err
 
 
-def test_settings_and_labels_make_the_config_and_all_else_the_summary():
+@pytest.mark.parametrize("named", [{}, {"own_settings": "strength"}])
+def test_settings_and_labels_make_the_config_and_all_else_the_summary(named):
     row = Settings(strategy_settings={"strength": 2}).flat() | {"status": "ok", "new_metric": 0.5}
-    content = run_content(RunRecord("r", row), listing("r", strategy="mine.py:Mine"), True, True)
+    content = run_content(
+        RunRecord("r", row | named), listing("r", strategy="mine.py:Mine"), info(), True
+    )
     assert (content.config["strength"], content.config["strategy"]) == (2, "mine.py:Mine")
     assert content.config["run_id"] == "r"
     assert set(row) - set(content.config) == {"status", "new_metric"}
@@ -145,7 +151,7 @@ def test_settings_and_labels_make_the_config_and_all_else_the_summary():
 def test_long_names_are_shortened_and_stay_distinct():
     record = RunRecord("r", {"seed": 7, "status": "ok"})
     groups = ["x" * 128, "x" * 129, *("é" * 200 + middle + "é" * 200 for middle in "ab")]
-    contents = [run_content(record, listing("r", group), True, True) for group in groups]
+    contents = [run_content(record, listing("r", group), info(), True) for group in groups]
     assert contents[0].group == groups[0]
     assert len({each.group for each in contents}) == len({each.name for each in contents}) == 4
     assert {len(name) for each in contents for name in (each.group, each.name)} == {128}
