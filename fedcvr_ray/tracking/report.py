@@ -14,7 +14,7 @@ import wandb
 import wandb_workspaces.reports.v1 as wr
 
 from fedcvr_ray.analysis.evidence.cells import records
-from fedcvr_ray.analysis.evidence.study import Study
+from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.prose.answer import opening_answer, privacy_statement
 from fedcvr_ray.analysis.statistics import summary
 from fedcvr_ray.analysis.wording import budget, plain, score_and_spread
@@ -63,7 +63,7 @@ def save_report(job: Job, api: wandb.Api, entity: str, wandb_ids: Mapping[str, s
 def _blocks(tables: Tables, entity: str, project: str, wandb_ids: Mapping[str, str]) -> list[Any]:
     runs = tables.runs[tables.runs["status"] != "failed"].drop_duplicates("run_id")
     keys = _grouping(runs, tables.info.axes)
-    shown = list(dict.fromkeys([Study(tables).metric, *SHOWN]))
+    shown = list(dict.fromkeys([Evidence(tables).metric, *SHOWN]))
     metrics = _defined(runs, shown)
     curves = [
         wr.LinePlot(
