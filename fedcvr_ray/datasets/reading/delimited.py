@@ -1,7 +1,14 @@
-"""Delimited text as a sheet: commas, semicolons, tabs, bars or spaces."""
+"""Delimited text as a sheet: commas, semicolons, tabs, bars or spaces.
+
+The first rows give the separator and the header. Arrow then parses the rest. Python's `csv` reads
+only those first rows, and looks for the line of a fault, which Arrow does not report.
+"""
 
 import csv
+import io
+import re
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
@@ -23,121 +30,151 @@ from fedcvr_ray.datasets.reading.sheet import (
 from fedcvr_ray.errors import InputError
 
 MAX_TEXT_BYTES = 2_000_000_000
-MAX_LINE = 1_000_000
-# Commas come late because they are also decimal marks in files that use another delimiter.
-DELIMITERS = "\t;|, "
+# Commas come late because they are also decimal marks in files that use another separator.
+SEPARATORS = "\t;|, "
+_BLOCK_BYTES = 8_000_000  # also the longest row that Arrow can read
+# Spaces at either end of a line, or after another space. Quoted cells match so as to be kept.
+_SPARE_SPACES = re.compile(rb'(?m)^[ \t]+|[ \t]+$|( ) +|(?<!\S)((?:"[^"]*")+)')
 
 
 def read_delimited(path: Path, known: Collection[str]) -> Sheet:
-    check_file(path, MAX_TEXT_BYTES)
-    delimiter = _delimiter(path)
-    head = list(islice(_records(path, delimiter), HEAD_ROWS))
+    text = _Text.read(path)
+    head = list(islice(text.rows(), HEAD_ROWS))
     if not head:
         raise no_rows(str(path))
     names, titles, start = find_header([cells for _, cells in head], known)
     if start == len(head):
         raise no_rows(str(path))
-
-    def data() -> Iterator[tuple[int, list[str]]]:
-        return islice(_records(path, delimiter), start, None)
-
+    first_line, width = head[start][0], len(names)
     try:
-        columns = _parse_quickly(path, delimiter, len(names), skip=head[start][0] - 1)
+        columns = _parse(text.data, text.separator, width, first_line)
     except pa.ArrowInvalid:
-        columns = _parse_by_row(path, data(), len(names))
-    columns, _ = without_blank_rows(columns)
+        text.check_rows(width, first_line)
+        raise InputError(f"{path} has a row too long to read. Check that it is a table.") from None
 
-    def locate(row: int) -> str:
-        return f"line {next(islice(data(), row, None))[0]}"
+    spans = np.ones(len(columns[0]), np.int64)
+    for i, column in enumerate(columns):
+        if not _is_bare(column):
+            spans += pc.count_substring(column, "\n").fill_null(0).to_numpy()
+            columns[i] = trimmed(column)
+    if (spans > 1).any():  # Arrow lets a quote that is never closed swallow the rows after it
+        text.check_rows(width, first_line)
+    columns, kept = without_blank_rows(columns)
+    lines = (first_line + np.cumsum(spans) - spans)[kept]
+    semicolons = text.separator == ";"
+    return Sheet(str(path), names, columns, lambda row: f"line {lines[row]}", titles, semicolons)
 
-    return Sheet(str(path), names, columns, locate, titles, semicolons=delimiter == ";")
 
+@dataclass(frozen=True)
+class _Text:
+    """A file's UTF-8 text, with line feeds and without the padding that Arrow cannot skip."""
 
-def _lines(path: Path) -> Iterator[str]:
-    with reading(path), path.open(encoding="utf-8-sig") as file:
-        while line := file.readline(MAX_LINE):
-            if "\0" in line or len(line) == MAX_LINE:
+    path: Path
+    data: bytes
+    separator: str
+
+    @classmethod
+    def read(cls, path: Path) -> "_Text":
+        check_file(path, MAX_TEXT_BYTES)
+        with reading(path):
+            data = path.read_text(encoding="utf-8-sig").encode()
+        if b"\0" in data:
+            raise InputError(
+                f"{path} is not a table in UTF-8 text: it is binary, or in another encoding. "
+                'Save it as "CSV UTF-8", .xlsx or .parquet.'
+            )
+        separator = _separator(data)
+        if separator == " ":
+            data = _SPARE_SPACES.sub(rb"\1\2", data)
+        elif b'"' in data and b' "' in data:  # the first search is much the quicker
+            data = re.sub(rb'(?m)(^|[%s]) +"' % separator.encode(), rb'\1"', data)
+        return cls(path, data, separator)
+
+    def rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Each row that is not blank, with the number of the line on which it starts."""
+        reader = csv.reader(_lines(self.data), delimiter=self.separator, strict=True)
+        line = 1
+        try:
+            for cells in reader:
+                if filled(cells):
+                    yield line, cells
+                line = reader.line_num + 1
+        except csv.Error:
+            raise InputError(
+                f'{self.path}, line {line}: a quotation mark (") does not close at the end of '
+                "its cell. Close or remove it."
+            ) from None
+
+    def check_rows(self, width: int, first_line: int) -> None:
+        """Refuses the first row that has a stray quote or the wrong number of cells."""
+        for line, cells in self.rows():
+            if line >= first_line and (len(cells) < width or filled(cells[width:])):
                 raise InputError(
-                    f"{path} is not a table in UTF-8 text: it is binary, or in another encoding. "
-                    'Save it as "CSV UTF-8", .xlsx or .parquet.'
-                )
-            yield line
+                    f"{self.path}, line {line}: expected {width} cells, found {len(cells)}. Give "
+                    "every row one cell for each column, put quotes around a cell that holds "
+                    "the separator, and remove notes below the table."
+                ) from None
 
 
-def _delimiter(path: Path) -> str:
-    """The first delimiter that divides most of the leading rows, else the one that divides most."""
-    lines = list(islice((line for line in _lines(path) if line.strip()), HEAD_ROWS))
-    if not lines:
-        raise no_rows(str(path))
-    unquoted = ["".join(line.strip(" \n").split('"')[::2]) for line in lines]
-    shares = {mark: sum(mark in line for line in unquoted) / len(lines) for mark in DELIMITERS}
-    common = (mark for mark in DELIMITERS if shares[mark] > 0.8 and mark != " ")
-    best = max(DELIMITERS[:-1], key=shares.__getitem__)
+def _lines(data: bytes) -> Iterator[str]:
+    return map(bytes.decode, io.BytesIO(data))
+
+
+def _separator(data: bytes) -> str:
+    """The first separator that divides most of the leading rows, else the one that divides most."""
+    lines = islice((line for line in _lines(data) if line.strip()), HEAD_ROWS)
+    unquoted = ["".join(line.strip(" \n").split('"')[::2]) for line in lines] or [""]
+    shares = {mark: np.mean([mark in line for line in unquoted]) for mark in SEPARATORS}
+    common = (mark for mark in SEPARATORS if shares[mark] > 0.8 and mark != " ")
+    best = max(SEPARATORS[:-1], key=shares.__getitem__)
     return next(common, best if shares[best] >= 0.25 or not shares[" "] else " ")
 
 
-def _records(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not blank, with the number of the line on which it starts."""
-    lines = (line.strip() + "\n" for line in _lines(path)) if delimiter == " " else _lines(path)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = 1
-    try:
-        for cells in reader:
-            if filled(cells):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error:
-        raise InputError(
-            f'{path}, line {line}: a quotation mark (") does not close at the end of its cell. '
-            "Close or remove it."
-        ) from None
+def _parse(data: bytes, separator: str, width: int, first_line: int) -> list[pa.ChunkedArray]:
+    """The rows from `first_line` on, blank ones included.
 
+    Arrow takes only rows of the given width. Those that differ from it by empty cells alone are
+    set aside, cut to that width, parsed in turn, and put back in their places.
+    """
+    cut: dict[int, str] = {}
 
-def _parse_quickly(path: Path, delimiter: str, width: int, skip: int) -> list[pa.ChunkedArray]:
-    """Arrow's parser, for files whose rows are all alike. It raises ArrowInvalid on others."""
-    if delimiter == " ":
-        raise pa.ArrowInvalid("Arrow does not take a run of spaces as one delimiter")
+    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
+        surplus = row.actual_columns - width
+        kept, *dropped = row.text.rsplit(separator, surplus) if surplus > 0 else ("", row.text)
+        if not re.fullmatch(rf'([\s{separator}]|" *")*', "".join(dropped)):
+            return "error"
+        cut[row.number - first_line] = kept + "\n"
+        return "skip"
+
     names = [str(i) for i in range(width)]
-    with reading(path), pa.OSFile(str(path)) as file:
-        columns = pyarrow.csv.read_csv(
-            file,
-            pyarrow.csv.ReadOptions(column_names=names, skip_rows=skip, block_size=8 * MAX_LINE),
-            # Quotes are left in the cells: Arrow would let an unclosed one swallow later rows.
-            pyarrow.csv.ParseOptions(delimiter=delimiter, quote_char=False),
-            pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.string()),
-                null_values=[""],
-                strings_can_be_null=True,
-            ),
-        ).columns
-    return [column if _is_bare(column) else trimmed(_unquoted(column)) for column in columns]
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(data),
+        # With threads, Arrow does not know the numbers of the rows.
+        pyarrow.csv.ReadOptions(
+            column_names=names, skip_rows=first_line - 1, block_size=_BLOCK_BYTES, use_threads=False
+        ),
+        pyarrow.csv.ParseOptions(
+            delimiter=separator,
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=set_aside,
+        ),
+        pyarrow.csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.string()),
+            null_values=[""],
+            strings_can_be_null=True,
+            check_utf8=False,
+        ),
+    )
+    if cut:
+        rest = _parse("".join(cut.values()).encode(), separator, width, 1)
+        places = np.r_[np.delete(np.arange(len(table) + len(cut)), list(cut)), list(cut)]
+        table = pa.concat_tables([table, pa.table(rest, names)]).take(np.argsort(places))
+    return table.columns
 
 
 def _is_bare(column: pa.ChunkedArray) -> bool:
-    """Whether the text has no quote or space to remove, which spares a copy of most columns."""
-    # As signed bytes, spaces and everything beyond ASCII sort below the quotation mark.
+    """Whether the text has no space or line break, which spares a copy of most columns."""
+    # As signed bytes, everything beyond ASCII sorts below the space too.
     texts = (np.frombuffer(chunk.buffers()[2] or b"", np.int8) for chunk in column.chunks)
-    return all(text.min(initial=127) > ord('"') for text in texts)
-
-
-def _unquoted(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    if not pc.all(pc.match_substring_regex(column, r'^("[^"]*"|[^"]*)$'), min_count=0).as_py():
-        raise pa.ArrowInvalid("a quoted cell holds a delimiter, a line break or a quote")
-    return pc.utf8_trim(column, '"')
-
-
-def _parse_by_row(
-    path: Path, records: Iterator[tuple[int, list[str]]], width: int
-) -> list[pa.ChunkedArray]:
-    chunks: list[list[pa.Array]] = [[] for _ in range(width)]
-    while batch := list(islice(records, 10_000)):
-        for line, cells in batch:
-            if len(cells) < width or filled(cells[width:]):
-                raise InputError(
-                    f"{path}, line {line}: expected {width} cells, found {len(cells)}. Give "
-                    "every row one cell for each column, put quotes around a cell that holds "
-                    "the delimiter, and remove notes below the table."
-                )
-        for i, column in enumerate(chunks):
-            column.append(pa.array([cells[i] for _, cells in batch], pa.string()))
-    return [trimmed(pa.chunked_array(column, pa.string())) for column in chunks]
+    return all(text.min(initial=127) > ord(" ") for text in texts)

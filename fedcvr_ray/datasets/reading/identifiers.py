@@ -121,8 +121,7 @@ def looks_like_identifier(name: str, column: pa.ChunkedArray) -> bool:
     """Whether the name, or else the form of the cells, is that of an identifier."""
     if person_rank(name) is not None or _ID_NAME.fullmatch(name):
         # A column of yes and no is a finding, such as PID for pelvic inflammatory disease.
-        values = identifiers(pa.chunked_array([column.unique()[:_SAMPLED_CELLS]]))
-        return not set(values.drop_null().to_pylist()) <= {*TRUTH_WORDS, "0", "1", "n", "y"}
+        return not (_only_yes_or_no(column[:_SAMPLED_CELLS]) and _only_yes_or_no(column))
     if not pa.types.is_string(column.type):
         return False
     sample = column.take(np.arange(0, len(column), 1 + len(column) // _SAMPLED_CELLS))
@@ -131,6 +130,11 @@ def looks_like_identifier(name: str, column: pa.ChunkedArray) -> bool:
     return len(cells) >= _FEWEST_SERIALS and (
         (len(prefixes) == 1 and None not in prefixes) or all(map(_HASH.fullmatch, cells))
     )
+
+
+def _only_yes_or_no(column: pa.ChunkedArray) -> bool:
+    values = identifiers(pa.chunked_array([column.unique()])).drop_null()
+    return set(values.to_pylist()) <= {*TRUTH_WORDS, "0", "1", "n", "y"}
 
 
 def repeating_identifiers(
@@ -143,9 +147,8 @@ def repeating_identifiers(
     known = {name_key(name) for name in explained}
     for name, column in zip(sheet.names, sheet.columns, strict=True):
         if name_key(name) not in known and looks_like_identifier(name, column):
-            cells = identifiers(column, missing)
-            given = cells.is_valid().to_numpy()
-            people = distinct_by_site(ranks([cells]), sites)[given]
+            rows = pa.table({"site": sites, "id": identifiers(column, missing)}).drop_null()
+            distinct = rows.group_by(["site", "id"]).aggregate([])
             # A column with one value at each site describes the site, as hospital_id does.
-            if len(np.unique(sites[given])) < len(np.unique(people)) < len(people):
+            if len(rows["site"].unique()) < len(distinct) < len(rows):
                 yield name
