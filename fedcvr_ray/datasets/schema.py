@@ -18,10 +18,17 @@ Factor = Annotated[float, Interval(ge=1 / LARGEST, le=LARGEST)]
 Value = Number | str
 """A number or a word that a file may hold."""
 
+_PLAIN_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+
 
 def name_key(name: str) -> str:
     """What is left of a column's name once letter case and word separators are set aside."""
     return re.sub(r"[\s_.\-]+", "", unicodedata.normalize("NFKC", name)).casefold()
+
+
+def word_key(word: str) -> str:
+    """A word without what typing and saving change: letter case, spacing and Unicode forms."""
+    return " ".join(unicodedata.normalize("NFKC", word).translate(_PLAIN_QUOTES).lower().split())
 
 
 def spelled(value: Value) -> str:

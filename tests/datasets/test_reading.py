@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedcvr_ray.datasets.loading import load_dataset, read_for_prediction
+from fedcvr_ray.datasets.schema import Feature, Label, Schema
 from fedcvr_ray.errors import InputError
 
 
@@ -38,6 +39,9 @@ COPIES = {
     "crlf.csv": lambda f: text(f, lineterminator="\r\n"),
     "upper.csv": lambda f: text(f.rename(columns=str.upper)),
     "reordered.csv": lambda f: text(f[f.columns[::-1]]),
+    "ragged.csv": lambda f: text(f).replace(",1\n", ',1,,""\n').replace("\n6", "\n,\n6"),
+    "spaced-quotes.csv": lambda f: text(f.assign(note="a,b")).replace(',"', ',  "'),
+    "spaces-quoted.data": lambda f: text(f.assign(note="a  b"), sep=" ", na_rep="?"),
     "extra.csv": lambda f: text(f.assign(note='seen; "twice",\nwell')),
     "index.csv": lambda f: text(f, index=True),
     "blank-rows.csv": lambda f: "\n" + text(f).replace("\n", "\n\n" + "," * 13 + "\n \n", 3),
@@ -127,6 +131,8 @@ ILL = "58,0,141,230,1\n"
         (HEADER + ROW + '61,1,137,"1,044",0\n', "line 3, column chol: '1,044' could be"),
         ("age;sex;trestbps;chol;num\n61,5;1;137;1.044;0\n", "line 2, column chol: '1.044' could"),
         ('age,sex,trestbps,chol,num,note\n6,1,137,244,0,"a\n6,1,137,244,0,b\n', "line 2: a quot"),
+        (HEADER[:-1] + ',note\n6,1,137,244,0,"a\nb"\n6,1,137,244,0,c,\n6,1,9,244,0,d', "line 5, c"),
+        (HEADER + ROW + "61,1,137,244,0,,7\n", "line 3: expected 5 cells, found 7"),
         ("age,sex,male,chol,num\n" + ROW, "sex and male both stand for sex"),
         ("age,height,weight,bmi,num\n" + ROW, "has 1 of the schema's 13 features"),
         ("age,sex,trestbps,chol,ill\n" + ROW, "no label column"),
@@ -144,6 +150,20 @@ def test_bad_files_name_the_place_and_the_cause(content, message, saved):
     with pytest.raises(InputError, match=r"site\.csv") as refusal:
         load_dataset(saved(content))
     assert message in str(refusal.value)
+
+
+def test_a_word_matches_however_it_was_typed():
+    ward = Feature("category", codes=("a", "st mary's café"), other=True)
+    typed = ["ST  MARY\u2019S CAFÉ", "st\xa0mary's cafe\u0301", "st mary's cafe"]
+    schema = Schema(Label("y", above=0), {"ward": ward})
+    (site,) = load_dataset(pd.DataFrame({"ward": typed, "y": [0, 1, 1]}), schema).sites
+    assert site.features.tolist() == [[1, 0], [1, 0], [0, 1]]
+
+
+@pytest.mark.parametrize("spelling", ["SÜD", "Su\u0308d", "Süd."])
+def test_a_site_spelled_in_two_ways_is_refused(spelling, cleveland):
+    with pytest.raises(InputError, match="Spell each site one way"):
+        load_dataset(cleveland[:3].assign(site=["Süd", "Sz", spelling]), site_column="site")
 
 
 def test_an_error_quotes_one_cell_of_a_row(saved):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fedcvr_ray.arrays import Doubles
 from fedcvr_ray.datasets.reading.sheet import NUMBER, Sheet
-from fedcvr_ray.datasets.schema import Value
+from fedcvr_ray.datasets.schema import Value, word_key
 
 GAP_WORDS = ("?", "na", "n/a", "nan", "null", "#n/a", "<na>")
 TRUTH_WORDS = {"false": 0.0, "true": 1.0, "no": 0.0, "yes": 1.0}
@@ -37,9 +37,9 @@ def read_numbers(
     *,
     only_codes: bool = False,
 ) -> Numbers:
-    """`codes` gives the numbers that some cells stand for; words match in any letter case."""
+    """`codes` gives the numbers that some cells stand for; words match by `word_key`."""
     meanings = dict.fromkeys([*GAP_WORDS, *missing], np.nan) | dict(codes)
-    words = {cell.strip().lower(): n for cell, n in meanings.items() if isinstance(cell, str)}
+    words = {word_key(cell): n for cell, n in meanings.items() if isinstance(cell, str)}
     # A word may be spelled like a number ("01", "-9"). It then matches by value.
     by_value = {
         float(word.replace(",", ".")): n for word, n in words.items() if re.match(NUMBER, word)
@@ -53,13 +53,20 @@ def read_numbers(
         values[numbers.values == value] = meaning
     if unreadable.any():
         rows = np.flatnonzero(unreadable)
-        found = pc.index_in(pc.utf8_lower(column.take(rows)), pa.array(list(words)))
+        found = pc.index_in(word_keys(column.take(rows)), pa.array(list(words)))
         positions = found.fill_null(len(words)).to_numpy()
         values[rows] = np.array([*words.values(), np.nan])[positions]
         unreadable[rows] = positions == len(words)
     if only_codes:
         unreadable |= ~np.isnan(numbers.values) & ~np.isin(numbers.values, list(by_value))
     return Numbers(values, unreadable, numbers.decimal_commas)
+
+
+def word_keys(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """The `word_key` of each cell of a column that has no gaps."""
+    words = column.unique()
+    keys = pa.array([word_key(word) for word in words.to_pylist()], pa.string())
+    return pa.chunked_array([keys]).take(pc.index_in(column, words))
 
 
 def check_decimal_marks(sheet: Sheet, with_commas: list[int], used: Iterable[int]) -> None:

@@ -92,14 +92,15 @@ def _unusual(values: Floats, schema: Schema) -> Iterator[tuple[str, Floats]]:
     """Each number of which a notable share is not usual, with a sample that ignores `limits`."""
     features = list(schema.features.items())
     sample = values[:: 1 + len(values) // SAMPLED_ROWS, : len(features)]
-    centre, scale = np.array([(feature.centre, feature.scale) for _, feature in features]).T
+    centre, scale = np.array([(one.centre, one.scale) for _, one in features], np.float32).T
     odd = (abs(sample - centre) > USUAL * scale).sum(axis=0)
-    for position in np.flatnonzero(odd):
+    measured_rows = (~np.isnan(sample)).sum(axis=0)
+    for position in np.flatnonzero(odd >= NOTABLE_SHARE * measured_rows):
         (name, feature), column = features[position], sample[:, position]
         measured = column[~np.isnan(column)]
         for marker in feature.not_measured:
             measured = measured[measured != np.float32(marker)]
-        if feature.kind == "number" and 0 < NOTABLE_SHARE * len(measured) <= odd[position]:
+        if feature.kind == "number" and len(measured):
             yield name, measured
 
 

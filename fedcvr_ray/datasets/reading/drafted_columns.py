@@ -8,11 +8,10 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from fedcvr_ray.arrays import Doubles, Integers
-from fedcvr_ray.datasets.reading.cells import TRUTH_WORDS, read_numbers
-from fedcvr_ray.datasets.schema import LARGEST, Feature, Label, Value, spelled
+from fedcvr_ray.datasets.reading.cells import TRUTH_WORDS, read_numbers, word_keys
+from fedcvr_ray.datasets.schema import LARGEST, Feature, Label, Value, spelled, word_key
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.measures import FEWEST_PEOPLE
 
@@ -42,7 +41,7 @@ class Column:
             numeric = abs(read.values) <= LARGEST
             numbers.append(read.values[numeric] + 0.0)  # + 0.0 turns -0 into 0
             number_people.append(people[numeric])
-            words += pc.utf8_lower(cells.filter(read.unreadable).cast(pa.string())).chunks
+            words += word_keys(cells.filter(read.unreadable)).chunks
             word_people.append(people[read.unreadable])
         return cls(
             name,
@@ -78,7 +77,7 @@ def draft_label(column: Column, asked: Sequence[str]) -> Label:
         return Label(column.name, negative=(0.0,), positive=(1.0,))
     shown = values if len(values) == 2 else column.common
     if asked:
-        wanted = {value.strip().lower() for value in asked}
+        wanted = {word_key(value) for value in asked}
         positive = [value for value in values if spelled(value) in wanted]
     elif len(values) > 2:
         raise _not_binary(column)
@@ -127,7 +126,7 @@ def _draft_category(column: Column, too_few: str) -> Feature | str:
         return f"it has over {MAX_CATEGORIES} common values"
     if len(common) == 1 and rare < FEWEST_PEOPLE:
         return too_few
-    codes = tuple(map(spelled, common))
+    codes = tuple(dict.fromkeys(map(spelled, common)))
     return Feature("category", codes=codes, centre=0.5, scale=0.5, other=rare > 0)
 
 

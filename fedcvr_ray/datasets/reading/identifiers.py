@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from fedcvr_ray.arrays import Integers
 from fedcvr_ray.datasets.reading.cells import GAP_WORDS, TRUTH_WORDS
 from fedcvr_ray.datasets.reading.sheet import Sheet
-from fedcvr_ray.datasets.schema import Value, name_key, spelled
+from fedcvr_ray.datasets.schema import Value, name_key, spelled, word_key
 from fedcvr_ray.errors import InputError
 
 MAX_SITES = 1000
@@ -48,9 +48,13 @@ def read_sites(sheet: Sheet, site_column: str) -> tuple[list[str], Integers]:
             f"{MAX_SITES:,}. Check that it is the right column."
         )
     owners = pc.index_in(column, pa.array(names)).to_numpy().astype(np.int64)
-    for i in range(1, len(names)):
-        if names[i].casefold() == names[i - 1].casefold():
-            fault = f"{names[i]!r} is also spelled in another letter case. Spell each site one way."
+    spellings: dict[str, str] = {}
+    for i, name in enumerate(names):
+        if (first := spellings.setdefault(word_key(name).casefold().rstrip("."), name)) != name:
+            fault = (
+                f"{name!r} is also spelled {first!r}, which differs only in letter case, spacing, "
+                "a full stop or its Unicode form. Spell each site one way."
+            )
             raise sheet.cell_error(int((owners == i).argmax()), position, fault)
     return names, owners
 
@@ -66,11 +70,11 @@ def identifiers(column: pa.ChunkedArray, missing: Collection[Value] = ()) -> pa.
         whole = (abs(numbers) < 2**53) & (numbers == np.rint(numbers))
         digits = pa.array(np.where(whole, numbers, 0).astype(np.int64)).cast(pa.string())
         column = pc.if_else(whole, digits, column.cast(pa.string()))
-    text = pc.utf8_lower(column.cast(pa.string()))
+    text = pc.utf8_lower(pc.utf8_normalize(column.cast(pa.string()), "NFKD"))
     padded = pc.match_substring_regex(text, r"^(0\d+|\d+[.,]0+)$")
     bare = pc.replace_substring_regex(pc.if_else(padded, text, None), r"^0*(\d+)([.,]0+)?$", r"\1")
     text = pc.coalesce(bare, text)
-    gaps = [*GAP_WORDS, *(spelled(marker).strip().lower() for marker in missing)]
+    gaps = [*GAP_WORDS, *(word_key(spelled(marker)) for marker in missing)]
     return pc.if_else(pc.is_in(text, pa.array(gaps)), None, text)
 
 
@@ -148,7 +152,7 @@ def repeating_identifiers(
     for name, column in zip(sheet.names, sheet.columns, strict=True):
         if name_key(name) not in known and looks_like_identifier(name, column):
             rows = pa.table({"site": sites, "id": identifiers(column, missing)}).drop_null()
-            distinct = rows.group_by(["site", "id"]).aggregate([])
+            distinct = rows.group_by(["site", "id"], use_threads=False).aggregate([])
             # A column with one value at each site describes the site, as hospital_id does.
             if len(rows["site"].unique()) < len(distinct) < len(rows):
                 yield name

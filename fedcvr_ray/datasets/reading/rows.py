@@ -187,8 +187,9 @@ def _feature_fault(
         expected = f"one of {_listed([*codes, *feature.words])}"
     else:
         low, high = feature.range or (-LARGEST, LARGEST)
-        expected = f"a number from {low:g} to {high:g}"
-        if len(feature.units) > 1 and (wrong & ~numbers.unreadable).any():
+        beyond = (wrong & ~numbers.unreadable).any()
+        expected = f"a number from {low:g} to {high:g}" if feature.range or beyond else "a number"
+        if len(feature.units) > 1 and beyond:
             fix += f" If the unit differs, set the site's units ({', '.join(feature.units)})."
     return _Fault(column, wrong, expected, fix, bool(feature.codes))
 

@@ -12,7 +12,7 @@ import tomli_w
 from pydantic import TypeAdapter, ValidationError
 
 from fedcvr_ray.datasets.reading.files import check_file, reading
-from fedcvr_ray.datasets.schema import Feature, Label, Schema, name_key
+from fedcvr_ray.datasets.schema import Feature, Label, Schema, name_key, word_key
 from fedcvr_ray.errors import InputError, suggestion
 
 BUNDLED = Path(__file__).parents[1] / "bundled"
@@ -100,7 +100,7 @@ def _faults(schema: Schema) -> Iterator[str]:
         yield f"{label.name} is both the label and a feature. Remove it from the features."
     if not bool(label.positive) == bool(label.negative) == (label.above is None):
         yield "label: give the lists `positive` and `negative`, or else the number `above`."
-    if {str(v).lower() for v in label.positive} & {str(v).lower() for v in label.negative}:
+    if {word_key(str(v)) for v in label.positive} & {word_key(str(v)) for v in label.negative}:
         yield "label: a value is both positive and negative. Keep it in one list."
     owners: dict[str, str] = {}
     for key, name in schema.spellings:
@@ -132,7 +132,7 @@ def _feature_faults(feature: Feature) -> Iterator[str]:
         yield 'codes go with kind = "code" or "category". Give both or neither.'
     if feature.words and len(feature.words) != len(feature.codes):
         yield "codes must be all numbers or all different words, or a table of word = number."
-    if len({word.strip().lower() for word in feature.words}) != len(feature.words):
+    if len({word_key(word) for word in feature.words}) != len(feature.words):
         yield "two codes differ only in letter case or spaces. Keep one."
     if len(np.unique(np.array(feature.levels, np.float32))) != len(feature.levels):
         yield "the codes have too many digits to tell apart. Write them in quotes."
