@@ -14,6 +14,7 @@ from fedcvr_ray.analysis.prose.guarantees import privacy_paragraphs
 from fedcvr_ray.analysis.prose.methods import methods_paragraphs
 from fedcvr_ray.analysis.tables import detail_tables, result_tables
 from fedcvr_ray.analysis.tables.table_files import ReportTable
+from fedcvr_ray.results.disclosure import RULE
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def sections(evidence: Evidence) -> list[Section]:
             charts=[*detail_charts.partition(divisions), *detail_charts.cost(evidence)],
             tables=[detail_tables.partition(divisions), detail_tables.cost(evidence)],
         ),
-        Section("Privacy", privacy_paragraphs(evidence)),
+        Section("Privacy", privacy_paragraphs(evidence) + [RULE] * (not evidence.info.public_data)),
         Section("Methods", methods_paragraphs(evidence)),
         Section("Data", distinct(evidence.info.credits)),
     ]

@@ -31,6 +31,6 @@ def summary_row(evidence: Evidence, cell: CellResults) -> Row:
     row |= {"unit": cell.estimate(evidence.metric).unit, "units": cell.estimate(evidence.metric).n}
     row |= {column: cell.worst(column) for column in ("epsilon", "epsilon_patient")}
     for measure in (*MEASURES, *CALIBRATION):
-        for part in ("mean", "std", "low", "high"):
+        for part in ("mean", "std", "low", "high", "runs"):
             row[f"{measure}_{part}"] = getattr(cell.estimate(measure), part)
     return row

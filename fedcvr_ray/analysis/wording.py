@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from fedcvr_ray.measures import CALIBRATION
 from fedcvr_ray.privacy.rounding import up_to_decimals, up_to_figures
 
 MISSING = "–"
@@ -32,6 +33,7 @@ _STRATEGY_NAMES = {
         "FedAvg", "FedAvgM", "FedProx", "SCAFFOLD", "FedAdam", "FedYogi", "FedAdagrad", "FedCVR",
     )
 }  # fmt: skip
+_DECIMALS = {"rounds_to_95": 1, "late_stability": 4} | dict.fromkeys(CALIBRATION, 2)
 _SYMBOLS = {"sigma": "σ", "epsilon": "ε", "epsilon_patient": "patient ε", "alpha": "α"}
 _DIRECTORIES = re.compile(
     r"""(?<![\w.])(?:[A-Za-z]:|~|\.\.?)?[\\/]+(?:[^\s\\/'":,]+(?: [^\s\\/'":,]+){0,3}[\\/]+)+"""
@@ -44,12 +46,17 @@ def fixed(value: float | None, digits: int = 3, sign: str = "") -> str:
 
 def score(value: float | None, metric: str = "auc", sign: str = "") -> str:
     """A metric's value, with as many decimals as suit it."""
-    return fixed(value, {"rounds_to_95": 1, "late_stability": 4}.get(metric, 3), sign)
+    return fixed(value, _DECIMALS.get(metric, 3), sign)
 
 
 def score_and_spread(mean: float | None, deviation: float | None, metric: str = "auc") -> str:
     spread = "" if deviation is None else f" ± {score(deviation, metric)}"
     return score(mean, metric) + spread
+
+
+def defined_in(defined: int, runs: int) -> str:
+    """What follows a mean that lacks some of its runs."""
+    return f" ({defined:,} of {runs:,})" if 0 < defined < runs else ""
 
 
 def plain(value: Any) -> str:
@@ -91,9 +98,9 @@ def budgets(epsilons: list[float]) -> str:
     return span(budget(min(epsilons)), budget(max(epsilons)))
 
 
-def scores(values: Iterable[float | None], sign: str = "") -> str:
+def scores(values: Iterable[float | None], metric: str = "auc", sign: str = "") -> str:
     known = [value for value in values if value is not None]
-    return span(score(min(known), sign=sign), score(max(known), sign=sign))
+    return span(score(min(known), metric, sign), score(max(known), metric, sign))
 
 
 def counted(number: int, noun: str) -> str:

@@ -13,13 +13,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fedcvr_ray.analysis.wording import defined_in, score_and_spread
 from fedcvr_ray.federation.cost import run_seconds
 from fedcvr_ray.privacy.rounding import format_delta, up_to_decimals
 from fedcvr_ray.settings import BASELINES, NOISE_SETTINGS
 from fedcvr_ray.workflow.options import Options
 from fedcvr_ray.workflow.sweep import Outcome, Sweep
 
-SHOWN_METRICS = ("auc", "within_auc", "f1")
+SHOWN_METRICS = ("auc", "within_auc")
+CALIBRATION_HEADERS = {"calibration_slope": "slope", "observed_expected": "O/E"}
 MOST_ROWS = 150
 START_SECONDS = 6
 SECONDS_TO_KEEP_A_RUN = 0.03
@@ -56,7 +58,8 @@ def print_outcome(outcome: Outcome, out: Path, options: Options) -> None:
     rows = [
         _labels(cell, own["strategy"].iloc[0])
         | _privacy(own)
-        | {metric: _mean_and_deviation(own[metric]) for metric in metrics}
+        | {metric: _mean(own, metric, spread=True) for metric in metrics}
+        | {header: _mean(own, name, spread=False) for name, header in CALIBRATION_HEADERS.items()}
         | {"runs": _run_count(own["status"])}
         for cell in cells[:MOST_ROWS]
         if (own := by_cell.get(cell["cell"])) is not None
@@ -103,10 +106,13 @@ def _text(value: Any) -> str:
     return "-" if pd.isna(value) else f"{value:.10g}" if isinstance(value, float) else str(value)
 
 
-def _mean_and_deviation(values: pd.Series) -> str:
-    if values.count() < 2:
-        return f"{values.mean():.3f}" if values.count() else "-"
-    return f"{values.mean():.3f} ± {values.std():.3f}"
+def _mean(runs: pd.DataFrame, metric: str, spread: bool) -> str:
+    values = runs[metric].dropna()
+    if values.empty:
+        return "-"
+    deviation = values.std() if spread and len(values) > 1 else None
+    finished = int((runs["status"] == "ok").sum())
+    return score_and_spread(values.mean(), deviation, metric) + defined_in(len(values), finished)
 
 
 def _run_count(statuses: Iterable[str]) -> str:
@@ -117,11 +123,12 @@ def _run_count(statuses: Iterable[str]) -> str:
 
 def _notes(runs: pd.DataFrame) -> Iterable[str]:
     yield "Mean ± standard deviation over the runs of a row, on held-out rows."
+    yield "Right risks have a calibration slope and an O/E (observed/expected) of 1."
     finite = runs[runs["epsilon"] < math.inf]
     if len(finite):
         units = " or ".join(dict.fromkeys(finite["privacy_unit"]))
         yield (
-            f"ε protects one {units}, ε patient one patient's row, over all rounds of one run "
+            f"ε protects one {units}, ε patient one whole patient, over all rounds of one run "
             f"(δ ≤ {format_delta(finite['delta'].max())})."
         )
     void = runs[(runs["sigma"] > 0) & (runs["epsilon_patient"] == math.inf)]

@@ -16,7 +16,7 @@ from fedcvr_ray.evaluation.calibration import calibration_by_group, calibration_
 from fedcvr_ray.evaluation.curves import best_threshold, curve_table
 from fedcvr_ray.evaluation.importance import MOST_FEATURES, auc_drops, patients_behind
 from fedcvr_ray.evaluation.metrics import group_metrics, run_metrics, tally
-from fedcvr_ray.evaluation.patients import group_counts, large_sites, patient_totals
+from fedcvr_ray.evaluation.patients import group_counts, large_sites, total_counts
 from fedcvr_ray.measures import METRICS
 from fedcvr_ray.settings import Settings
 from fedcvr_ray.streams import stream
@@ -76,7 +76,7 @@ def conclude(
 
     calibration = calibration_by_group(logits, test.labels, test.bounds)
     summary |= {name: float(values[-1]) for name, values in calibration.items()}
-    summary |= calibration_gaps(logits, test.labels) | patient_totals(test)
+    summary |= calibration_gaps(logits, test.labels) | total_counts(test)
     sites = (
         {"site": np.array(test.sites)}
         | group_counts(test, slice(None), test.bounds)

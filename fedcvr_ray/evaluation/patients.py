@@ -45,9 +45,14 @@ def large_sites(test: HeldOut) -> NDArray[np.bool_]:
     return fewest >= ENOUGH_OF_EACH_CLASS
 
 
-def patient_totals(test: HeldOut) -> dict[str, int]:
-    """The number of patients, and the most rows that any four of them have together."""
-    if test.patients is None:
-        return {"test_patients": len(test.labels), "four_patients_rows": 4}
-    visits = np.sort(np.unique(test.patients, return_counts=True)[1])
-    return {"test_patients": len(visits), "four_patients_rows": int(visits[-4:].sum())}
+def total_counts(test: HeldOut) -> dict[str, int]:
+    """The positive rows, the patients, and the most rows that any four patients have together."""
+    patients, busiest = len(test.labels), 4
+    if test.patients is not None:
+        visits = np.sort(np.unique(test.patients, return_counts=True)[1])
+        patients, busiest = len(visits), int(visits[-4:].sum())
+    return {
+        "test_positives": int(np.count_nonzero(test.labels)),
+        "test_patients": patients,
+        "four_patients_rows": busiest,
+    }

@@ -33,7 +33,15 @@ COLUMN_TYPES = (
     {name: _column_type(declared.type) for name, declared in DECLARED.items()}
     | dict.fromkeys([*METRICS, *CALIBRATION, "train_seconds"], "float64")
     | dict.fromkeys(
-        ["diverged_round", "test_rows", "test_patients", "local_steps_total", "bytes_sent"], "Int64"
+        [
+            "diverged_round",
+            "test_rows",
+            "test_positives",
+            "test_patients",
+            "local_steps_total",
+            "bytes_sent",
+        ],
+        "Int64",
     )
     | dict.fromkeys(["error", "weights_sha256"], "string")
 )

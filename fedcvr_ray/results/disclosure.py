@@ -37,7 +37,7 @@ _ABOUT_THE_RUN = (
 )  # fmt: skip
 _ABOUT_A_ROUND = ("round", "epsilon", "update_norm", "bytes_sent")
 _TRAINING_COUNTS = ("training_rows", "training_patients", "local_steps_total")
-_TEST_COUNTS = ("test_rows", "test_patients")
+_TEST_COUNTS = ("test_rows", "test_positives", "test_patients")
 _GROUP_COUNTS = ("rows", "positives", "patients")
 _OF_ALL_ROWS = (
     "auc", "auprc", "brier", "log_loss", *CALIBRATION, "calibration_error", "calibration_bias",
@@ -95,13 +95,16 @@ def shareable_record(record: RunRecord, benchmark: bool) -> RunRecord:
 
 
 def shareable_tables(tables: "Tables") -> "Tables":
-    """A study's tables, each run as `shareable_record` leaves it."""
+    """A study's tables, each run as `shareable_record` leaves it.
+
+    Their `info.public_data` says whether all runs are of a benchmark, so that nothing is withheld.
+    """
     import pandas as pd
 
     from fedcvr_ray.results.assembly import per_run_frames, records, run_records, runs_frame
 
     if all(is_benchmark(run, tables.info) for run in records(tables.runs)):
-        return tables
+        return replace(tables, info=replace(tables.info, public_data=True))
     shared = [
         shareable_record(record, is_benchmark(record.summary, tables.info))
         for record in run_records(tables)
@@ -117,6 +120,18 @@ def shareable_tables(tables: "Tables") -> "Tables":
         "search": tables.search[search],
     }
     return replace(tables, **{f.name: kept.get(f.name, pd.DataFrame()) for f in fields(tables)})
+
+
+def withholds_mean(group: Mapping[str, Any]) -> bool:
+    """Whether a site's or subgroup's means over replicates must be withheld.
+
+    A mean can be small when no replicate is. If a replicate was withheld, the others' mean would
+    be that of the splits with the most events. `rows_runs` counts those that have their `rows`.
+    """
+    if group["rows_runs"] < group["runs"]:
+        return True
+    rows, positives = group["rows"], group["positives"]
+    return any(map(is_small, (positives, rows - positives, group.get("patients") or 0)))
 
 
 @dataclass(frozen=True)

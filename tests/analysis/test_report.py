@@ -133,6 +133,17 @@ def test_diverged_runs_are_listed_and_their_means_marked(report):
     assert list(page.table("performance").Runs) == ["3", "2 of 3", "0 of 3"]
 
 
+def test_a_mean_that_lacks_runs_says_how_many_it_has(made_up, tmp_path):
+    tables = made_up(rounds=2, report_metric="precision")
+    tables.runs["precision"] = [0.25, None, None]
+    tables.sites.loc[tables.sites.run_id != tables.runs.run_id[0], "precision"] = None
+    path = write_report([tables], tmp_path)
+    assert Page(path).table("performance").Precision[0] == "0.250 (1 of 3)"
+    assert Page(path).table("sites").Precision.str.endswith(" (1 of 3)").all()
+    assert pd.read_csv(tmp_path / "tables/performance.csv").precision_runs[0] == 1
+    assert "Precision is undefined in 2 of 3 finished runs" in path.read_text("utf-8")
+
+
 def test_names_stay_text_in_html_and_csv(report, awkward_names):
     path = report("awkward")
     page = Page(path)

@@ -8,8 +8,11 @@ from scipy import stats
 
 from fedcvr_ray.analysis.evidence.comparisons import comparisons
 from fedcvr_ray.analysis.evidence.inference import paired_test
-from fedcvr_ray.analysis.evidence.trajectories import late_stability, rounds_to_95
+from fedcvr_ray.analysis.evidence.trajectories import has_learned, late_stability, rounds_to_95
+from fedcvr_ray.analysis.prose.answer import opening_answer
 from fedcvr_ray.analysis.statistics import summary
+from fedcvr_ray.study.reading import study_from
+from fedcvr_ray.workflow.in_process import run_study
 
 TWO = ["fedavg", "fedcvr"]
 FOLDS = ["cleveland", "hungarian", "va"]
@@ -137,11 +140,46 @@ def test_a_constant_difference_is_no_evidence(made_up):
 def test_rounds_to_95_and_late_stability():
     rounds = np.arange(1, 11)
     history = np.array([0.5, 0.7, 0.77, 0.6, 0.8, 0.8, 0.8, 0.8, 0.7, 0.8])
-    assert rounds_to_95(rounds, history, "auc") == 3
-    assert rounds_to_95(rounds, 1 - history, "brier") == 5
+    assert rounds_to_95(rounds, history, "auc", 0.3) == 5  # 0.77 is only 90% of the gain.
+    assert rounds_to_95(rounds, 1 - history, "brier", 0.5) == 5
+    assert rounds_to_95(rounds, 1 - history, "brier", 0.1) is None  # Guessing gives 0.09.
     assert late_stability(history) == pytest.approx(0.1 / np.sqrt(2))
-    assert rounds_to_95(rounds, np.full(10, np.nan), "auc") is None
+    assert rounds_to_95(rounds, np.full(10, np.nan), "auc", 0.3) is None
     assert late_stability(history[:1]) is None
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "brier", "learned"),
+    [
+        (0.50, 0.52, 0.20, False),
+        (0.61, 0.62, 0.25, False),
+        (0.61, 0.62, 0.20, True),
+        (0.50, 0.62, 0.25, True),
+        (0.80, 0.80, 0.25, True),
+    ],
+)
+def test_chance_and_a_lucky_start_are_not_learning(first, last, brier, learned):
+    assert has_learned(np.array([first, last]), brier, prevalence=0.3, rows=1000) == learned
+
+
+def test_a_run_that_never_learns_has_no_rounds_to_95():
+    asked = {"model": "logistic", "client_lr": [1e-9, 0.01], "rounds": 6, "local_epochs": 1}
+    tables = run_study(study_from(None, asked | {"strategy": "fedavg", "seed": [1, 2]}))
+    assert summary(tables).rounds_to_95_runs.tolist() == [0, 2]
+
+
+def test_log_loss_and_slopes_are_not_cut_at_one_or_zero(made_up):
+    tables = made_up(rounds=2)
+    tables.runs[["log_loss", "calibration_slope"]] = [[1.5, -0.2], [1.6, -0.1], [1.7, 0.0]]
+    row = summary(tables).iloc[0]
+    assert row.log_loss_high > 1.7 and row.calibration_slope_low < -0.2
+
+
+def test_the_same_runs_under_other_names_are_tested_and_counted_once(made_up):
+    tables = made_up({"a": {}, "a again": {}, "b": {"gain": 0.1}, "b again": {"gain": 0.1}})
+    [test] = comparisons(tables).itertuples()
+    assert (test.a, test.b, test.p_bonferroni) == ("b", "a", test.p)
+    assert "a and a again are the very same runs" in " ".join(opening_answer(tables))
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)

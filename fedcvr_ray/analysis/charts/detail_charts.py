@@ -23,11 +23,12 @@ from fedcvr_ray.analysis.charts.facets import (
     style_of,
 )
 from fedcvr_ray.analysis.charts.sweep_charts import setting_axis
-from fedcvr_ray.analysis.evidence.cells import CellResults, distinct, grouped, records
+from fedcvr_ray.analysis.evidence.cells import CellResults, distinct, grouped
 from fedcvr_ray.analysis.evidence.inference import Row
 from fedcvr_ray.analysis.evidence.standings import Standing
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.wording import counted, fixed, levels
+from fedcvr_ray.results.assembly import records
 
 MOST_FEATURES = 15
 MOST_SITES = 7
@@ -36,7 +37,10 @@ _CURVES = {
     "precision_recall": ("Precision-recall", "Recall", "Precision"),
     "calibration": ("Calibration", "Predicted risk", "Observed share"),
 }
-_DIAGONAL = Series("", Style("#BBBBBB", DASHES[2]), [0, 1], [0, 1])
+_DIAGONAL = Style("#BBBBBB", DASHES[2])
+WIDE_RISKS = 20
+"""Risks that differ by this factor get logarithmic axes, on which the low ones can be read."""
+_UNIT_SCALE = Axis("", ticks=(0, 0.5, 1), limits=(0, 1))
 _DIVISION = ("clients", "partition", "alpha", "rows_per_client")
 
 
@@ -51,31 +55,49 @@ def curves(evidence: Evidence, standing: Standing) -> Iterator[Chart]:
     }
     cells = list(styles)[:MOST_LINES]
     points = grouped(
-        evidence.details("curves", ["curve", "x"], cells), lambda p: (p[1]["curve"], p[0])
+        evidence.details(evidence.curves, ["curve", "point"], cells),
+        lambda p: (p[1]["curve"], p[0]),
     )
     panels = []
     for curve, (title, x, y) in _CURVES.items():
-        series = [] if curve == "precision_recall" else [_DIAGONAL]
+        series = []
         for cell in cells:
             rows = [row for _, row in points.get((curve, cell), []) if row["y"] is not None]
             marker = style_of(evidence, cell).marker if curve == "calibration" else ""
             if rows:
                 xs, ys = ([row[name] for row in rows] for name in "xy")
                 series.append(Series(cell.name, replace(styles[cell], marker=marker), xs, ys))
-        if any(each.label for each in series):
-            axes = (Axis(label, ticks=(0, 0.5, 1), limits=(0, 1)) for label in (x, y))
-            panels.append(Panel(title, next(axes), next(axes), series))
+        if series:
+            scale = _risk_scale(series) if curve == "calibration" else _UNIT_SCALE
+            if curve != "precision_recall":
+                series.insert(0, Series("", _DIAGONAL, scale.limits, scale.limits or ()))
+            panels.append(Panel(title, replace(scale, label=x), replace(scale, label=y), series))
     if panels:
         caption = "The final models on the test rows, averaged over replicates"
         caption += f" ({standing.setting})." if standing.setting else "."
+        if "log_loss" in evidence.tables.runs:
+            caption += " A calibration point is a tenth of the rows, at its mean risk."
+        else:
+            caption += " These runs stored each calibration bin at its middle, not its mean risk."
+        if not evidence.info.public_data:
+            caption += " Steps and bins that rest on fewer than five people are merged."
         if len(cells) < len(evidence.cells):
             caption += " curves.parquet holds the curves of every run."
         yield Chart("curves", caption, panels, columns=2)
 
 
+def _risk_scale(series: list[Series]) -> Axis:
+    """One scale for predicted and observed risks, which ends just beyond them."""
+    risks = np.concatenate([np.ravel([each.x, each.y]) for each in series])
+    low, high = float(risks.min()), min(1.0, 1.1 * float(risks.max()))
+    if 1e-4 < low < high / WIDE_RISKS:
+        return Axis("", log=True, limits=(low / 1.3, high))
+    return Axis("", limits=(0, high or 1))
+
+
 def importance(evidence: Evidence, cell: CellResults) -> Iterator[Chart]:
-    rows = [row for _, row in evidence.details("importance", ["site", "feature"], [cell])]
-    drops = {(r["feature"], r["site"]): r["auc_drop"] for r in rows if r["auc_drop"] is not None}
+    rows = evidence.details(evidence.importance(MOST_SITES), ["site", "feature"], [cell])
+    drops = {(row["feature"], row["site"]): row["auc_drop"] for _, row in rows}
     if not drops:
         return
     sites = distinct(site for _, site in drops)
@@ -85,9 +107,9 @@ def importance(evidence: Evidence, cell: CellResults) -> Iterator[Chart]:
         f"Permutation importance for {cell.label}: the fall in a site's AUC when one feature is "
         "shuffled among its test rows. Darker is larger."
     )
-    if len(features) > MOST_FEATURES or len(sites) > MOST_SITES or len(evidence.cells) > 1:
-        caption += " tables/importance.csv holds every feature, site and configuration."
-    features, sites = features[:MOST_FEATURES], sites[:MOST_SITES]
+    if len(features) > MOST_FEATURES or len(sites) == MOST_SITES or len(evidence.cells) > 1:
+        caption += " tables/importance.csv holds more features, sites and configurations."
+    features = features[:MOST_FEATURES]
     grid = [[drops.get((feature, site)) for site in sites] for feature in features]
     heat = Heat(np.array(grid, float), [[fixed(drop, 2) for drop in row] for row in grid])
     x, y = Axis("Site", categories=tuple(sites)), Axis("Feature", categories=tuple(features))
@@ -142,12 +164,19 @@ def divisions(evidence: Evidence) -> dict[str, list[Row]]:
 
 
 def partition(by_division: dict[str, list[Row]]) -> Iterator[Chart]:
+    by_division = {
+        name: [row for row in rows if row["client_rows"] is not None]
+        for name, rows in by_division.items()
+    }
     divided = [name for name, rows in by_division.items() if any(r["clients"] > 1 for r in rows)]
     shown = spread_out(divided, 4)
-    sites = distinct(row["site"] for name in shown for row in by_division[name])
+    largest_first = sorted(
+        (r for name in shown for r in by_division[name]), key=lambda r: -r["rows"]
+    )
+    sites = distinct(row["site"] for row in largest_first)
     x = Axis("Quantile of a site's clients", ticks=(0, 0.5, 1), limits=(0, 1))
     axes = {
-        "client_rows": Axis("Rows", log=True),
+        "client_rows": Axis("Patients", log=True),
         "client_prevalence": Axis("Prevalence", ticks=(0, 0.5, 1), limits=(0, 1)),
     }
     panels = []
@@ -162,9 +191,10 @@ def partition(by_division: dict[str, list[Row]]) -> Iterator[Chart]:
                     [row[column] for row in by_site[site]],
                 )
                 for at, site in enumerate(sites[:MOST_SITES])
-                if site in by_site
+                if site in by_site and by_site[site][0][column] is not None
             ]
-            panels.append(Panel(name, x, y, series))
+            if series:
+                panels.append(Panel(name, x, y, series))
     if panels:
         caption = "How the clients of each site differ in size and in prevalence, in one run."
         if len(shown) < len(divided) or len(sites) > MOST_SITES:

@@ -39,6 +39,8 @@ class CellResults:
     def __post_init__(self) -> None:
         self.ok = [run for run in self.runs if run["status"] == "ok"]
         self.complete = len(self.ok) == len(self.runs)
+        self.run_ids = frozenset(run["run_id"] for run in self.runs)
+        """Cells that ask for the same work in different words have the same runs."""
         self.typical = (self.ok or self.runs)[0]
         self.arm: str = self.asked["arm"] or ""
         self.strategy: str = self.typical["strategy"]

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
-from fedcvr_ray.analysis.evidence.cells import CellResults, distinct, grouped, matching, records
+from fedcvr_ray.analysis.evidence.cells import CellResults, distinct, grouped, matching
 from fedcvr_ray.analysis.evidence.inference import PairedTest, Row, paired_test
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.wording import levels
 from fedcvr_ray.measures import LOWER_IS_BETTER, MEASURES
+from fedcvr_ray.results.assembly import records
 from fedcvr_ray.results.tables import Tables
 
 COLUMNS = (
@@ -27,7 +28,13 @@ def comparisons(tables: Tables) -> pd.DataFrame:
 
 
 def comparison_rows(evidence: Evidence) -> list[Row]:
-    family = list(_planned(evidence) if evidence.info.compare else _against_first(evidence))
+    asked = _planned(evidence) if evidence.info.compare else _against_first(evidence)
+    # Runs are not their own rivals, and the same runs under other names make the same test.
+    by_runs = grouped(
+        (test for test in asked if test[0].run_ids != test[1].run_ids),
+        lambda test: (frozenset([test[0].run_ids, test[1].run_ids]), *test[2:]),
+    )
+    family = [same[0] for same in by_runs.values()]
     by_site = {}
     if any(site for *_, site in family):
         by_site = {(row["run_id"], row["site"]): row for row in records(evidence.tables.sites)}

@@ -32,6 +32,8 @@ class Estimate:
     """The mean's standard error, with the Nadeau-Bengio correction where units share rows."""
     low: float | None = None
     high: float | None = None
+    runs: int = 0
+    """The number of runs in which the metric is defined."""
 
 
 @dataclass(frozen=True)
@@ -101,13 +103,12 @@ def _estimate(
     n = len(means)
     mean = math.fsum(means) / n
     if n == 1:
-        return Estimate(unit, n, mean)
+        return Estimate(unit, n, mean, runs=len(runs))
     std = math.sqrt(math.fsum((value - mean) ** 2 for value in means) / (n - 1))
     error = std * math.sqrt(1 / n + (0 if unit == "seed" else _test_to_train(runs)))
     half = float(stdtrit(n - 1, 1 - ALPHA / 2)) * error
-    return Estimate(
-        unit, n, mean, std, error, max(bounds[0], mean - half), min(bounds[1], mean + half)
-    )
+    low, high = max(bounds[0], mean - half), min(bounds[1], mean + half)
+    return Estimate(unit, n, mean, std, error, low, high, len(runs))
 
 
 def _unit(runs: Sequence[Row]) -> tuple[str, str]:

@@ -1,7 +1,7 @@
 """What was best in each setting, and whether by more than noise."""
 
 from dataclasses import dataclass
-from math import comb
+from itertools import combinations
 
 from fedcvr_ray.analysis.evidence.cells import CellResults, by_setting, grouped
 from fedcvr_ray.analysis.evidence.comparisons import equal_epsilon, verdict
@@ -21,6 +21,8 @@ class Standing:
     tests: list[PairedTest]
     """The first against each of the others."""
     family: int
+    duplicates: list[list[CellResults]]
+    """Groups of cells with the very same runs. Only the first of each is ranked."""
 
     @property
     def verdicts(self) -> list[str]:
@@ -56,24 +58,16 @@ def ranked(cells: list[CellResults], metric: str) -> list[CellResults]:
 
 def standings(evidence: Evidence) -> list[Standing]:
     """Baselines are references, and compete only in a study of nothing else."""
-    settings = [
-        (levels(setting), ranked(_each_once(field), evidence.metric))
-        for setting, field in by_setting(evidence.federated or evidence.cells, evidence.factors)
+    fields = [
+        (levels(setting), grouped(cells, lambda cell: cell.run_ids))
+        for setting, cells in by_setting(evidence.federated or evidence.cells, evidence.factors)
     ]
     # The leader is picked after the fact, so every pair that could have been tested counts.
-    family = sum(comb(len(field), 2) for _, field in settings)
-    return [
-        Standing(
-            setting,
-            field,
-            [paired_test(field[0].ok, other.ok, evidence.metric) for other in field[1:]],
-            family,
-        )
-        for setting, field in settings
-    ]
-
-
-def _each_once(cells: list[CellResults]) -> list[CellResults]:
-    """Runs that appear under two arms are not their own rivals."""
-    same = grouped(cells, lambda cell: frozenset(run["run_id"] for run in cell.runs))
-    return [first for first, *_ in same.values()]
+    family = len({frozenset(pair) for _, field in fields for pair in combinations(field, 2)})
+    found = []
+    for setting, field in fields:
+        order = ranked([same[0] for same in field.values()], evidence.metric)
+        tests = [paired_test(order[0].ok, other.ok, evidence.metric) for other in order[1:]]
+        duplicates = [same for same in field.values() if len(same) > 1]
+        found.append(Standing(setting, order, tests, family, duplicates))
+    return found

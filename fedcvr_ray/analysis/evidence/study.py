@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,21 +13,24 @@ from fedcvr_ray.analysis.evidence.cells import (
     by_factors,
     distinct,
     grouped,
-    records,
 )
 from fedcvr_ray.analysis.evidence.inference import Row
 from fedcvr_ray.analysis.evidence.trajectories import (
     SNR_NAMES,
+    has_learned,
     late_median,
     late_stability,
     rounds_to_95,
 )
 from fedcvr_ray.analysis.wording import levels, strategy_name
+from fedcvr_ray.results.assembly import records
 from fedcvr_ray.results.tables import Tables
 from fedcvr_ray.settings import NOISE_SETTINGS
 
 
 class Evidence:
+    """What the report is made from: the runs of a study, grouped into cells that compete."""
+
     def __init__(self, tables: Tables) -> None:
         self.tables = tables
         self.info = tables.info
@@ -40,8 +44,7 @@ class Evidence:
         for run in self.runs:
             history = self.column("rounds", self.metric, run)
             history = history if run["status"] == "ok" else history[:0]
-            rounds = self.column("rounds", "round", run)
-            run["rounds_to_95"] = rounds_to_95(rounds, history, self.metric)
+            run["rounds_to_95"] = self._rounds_to_95(run, history)
             run["late_stability"] = late_stability(history)
         by_cell = grouped(self.runs, lambda run: run["cell"])
         self.cells = [
@@ -69,6 +72,24 @@ class Evidence:
             and not any(isinstance(cell.value(name), str | bool) for cell in self.cells)
         ]
 
+    @cached_property
+    def curves(self) -> pd.DataFrame:
+        """The curves with their points numbered, since replicates' bins lie at different risks."""
+        frame = self.tables.curves
+        if frame.empty:
+            return frame
+        return frame.assign(point=frame.groupby(["run_id", "curve"]).cumcount() + 1)
+
+    def importance(self, most_sites: int) -> pd.DataFrame:
+        """The known importances at the sites with the most test rows."""
+        frame = self.tables.importance
+        if frame.empty:
+            return frame
+        frame = frame.loc[frame.auc_drop.notna(), ["run_id", "site", "feature", "auc_drop"]]
+        sizes = self.tables.sites.groupby("site")["rows"].mean()
+        largest = sizes[frame.site.unique()].nlargest(most_sites)
+        return frame[frame.site.isin(largest.index)]
+
     def lines(self, cells: Sequence[CellResults], along: Sequence[str]) -> list[list[CellResults]]:
         """The groups of cells that differ in nothing but `along`."""
         rest = by_factors([name for name in self.factors if name not in along])
@@ -92,28 +113,34 @@ class Evidence:
         return self._columns[table, name][self._positions[table].get(run["run_id"], slice(0))]
 
     def details(
-        self,
-        table: str,
-        keys: Sequence[str],
-        cells: Sequence[CellResults],
-        only: tuple[str, str] | None = None,
+        self, frame: pd.DataFrame, keys: Sequence[str], cells: Sequence[CellResults]
     ) -> list[tuple[CellResults, Row]]:
         """A per-run table averaged over each cell's finished runs, a row per value of `keys`.
 
-        `only` is a column and the value that it must have.
+        `runs` counts the runs that have the row, and `NAME_runs` those in which NAME is defined.
         """
-        frame = getattr(self.tables, table)
         members = [(at, run["run_id"]) for at, cell in enumerate(cells) for run in cell.ok]
         if frame.empty or not members:
             return []
-        if only:
-            frame = frame[frame[only[0]] == only[1]]
         joined = pd.DataFrame(members, columns=["position", "run_id"]).merge(frame, on="run_id")
         groups = joined.drop(columns="run_id").groupby(
             ["position", *keys], sort=False, observed=True
         )
-        means = groups.mean().assign(runs=groups.size()).reset_index()
-        return [(cells[row.pop("position")], row) for row in records(means)]
+        means = groups.mean().assign(runs=groups.size()).join(groups.count().add_suffix("_runs"))
+        return [(cells[row.pop("position")], row) for row in records(means.reset_index())]
+
+    def _rounds_to_95(self, run: Row, history: np.ndarray) -> float | None:
+        if not len(history) or run["auc"] is None:
+            return None
+        rows, positives = run["test_rows"], run.get("test_positives")
+        if positives is None:  # An old run has its positives only by site.
+            rows, positives = (
+                np.nansum(self.column("sites", n, run)) for n in ("rows", "positives")
+            )
+        prevalence = positives / max(rows, 1)
+        if not has_learned(self.column("rounds", "auc", run), run["brier"], prevalence, rows):
+            return None
+        return rounds_to_95(self.column("rounds", "round", run), history, self.metric, prevalence)
 
     def _name_cells(self) -> None:
         """The shortest names that tell the arms and strategies apart."""

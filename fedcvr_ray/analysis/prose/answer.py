@@ -1,5 +1,7 @@
 """The report's opening answer and privacy statement, as plain text."""
 
+from collections import Counter
+
 from fedcvr_ray.analysis.evidence.cells import distinct, grouped
 from fedcvr_ray.analysis.evidence.comparisons import comparison_rows
 from fedcvr_ray.analysis.evidence.inference import Row
@@ -39,11 +41,13 @@ def answer_paragraphs(evidence: Evidence, settings: list[Standing], tests: list[
     paragraphs = [
         _tested(tests, "planned test") if evidence.info.compare else [],
         _contest(evidence, [standing for standing in settings if standing.tests]),
+        _duplicates(settings),
         _tested(tests, "paired test") if _add_to_the_contest(evidence, settings, tests) else [],
         context.denoising(evidence),
         context.by_guarantee(evidence) + context.trends(evidence),
+        context.within_sites_and_calibration(evidence),
         context.references(evidence),
-        context.lost_runs(evidence) + context.tuning(evidence),
+        context.lost_runs(evidence) + context.undefined(evidence) + context.tuning(evidence),
     ]
     return [" ".join(sentences) for sentences in paragraphs if sentences]
 
@@ -91,6 +95,22 @@ def _contest(evidence: Evidence, contests: list[Standing]) -> list[str]:
     if unequal := [standing for standing in contests if not standing.equal_epsilon]:
         sentences.append(f"The rivals are at unequal ε{share(unequal)}.")
     return sentences + _replication(evidence)
+
+
+def _duplicates(settings: list[Standing]) -> list[str]:
+    """Says which contenders are one and the same."""
+    groups = Counter(
+        names
+        for standing in settings
+        for same in standing.duplicates
+        if len(names := tuple(distinct(cell.name for cell in same))) > 1
+    )
+    return [
+        f"{listed(names)} are the very same runs"
+        + (f" in {count} of {len(settings)} settings" if count < len(settings) else "")
+        + ", so they are not rivals and count once."
+        for names, count in groups.most_common(3)
+    ]
 
 
 def _place(standing: Standing) -> str:

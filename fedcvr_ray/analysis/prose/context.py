@@ -1,6 +1,7 @@
 """The sentences of the opening answer that describe the results and test nothing."""
 
 import math
+from collections.abc import Sequence
 
 from fedcvr_ray.analysis.evidence.cells import CellResults, by_factors, distinct, grouped
 from fedcvr_ray.analysis.evidence.inference import Row
@@ -21,6 +22,7 @@ from fedcvr_ray.analysis.wording import (
     span,
     symbol,
 )
+from fedcvr_ray.measures import CALIBRATION
 
 _APART = ("sites", "test", "rows")
 FEW_CELLS = 5
@@ -29,13 +31,14 @@ WEAK_EPSILON = 10
 
 
 def by_guarantee(evidence: Evidence) -> list[str]:
-    """How high the metric is, by strength of guarantee."""
+    """The leading metric, by strength of guarantee."""
     metric = METRIC_NAMES[evidence.metric]
     cells = [
         cell for cell in evidence.federated or evidence.cells if evidence.mean(cell) is not None
     ]
     if not cells:
-        return [f"No run gave a {metric}."]
+        shareable = "" if evidence.info.public_data else " that rests on enough people to share"
+        return [f"No run gave a {metric}{shareable}."]
     if len(evidence.cells) == 1:
         result = cells[0].estimate(evidence.metric)
         spread = "from one run"
@@ -76,6 +79,34 @@ def by_guarantee(evidence: Evidence) -> list[str]:
         where = f" ({kind})" if kind else ""
         sentences.append(f"{capital(metric)}{where} averages {'; '.join(parts)}.")
     return sentences[:4]
+
+
+def within_sites_and_calibration(evidence: Evidence) -> list[str]:
+    """Pooled AUC can be high for a model that knows only the site, or that halves every risk."""
+
+    def ranges(metrics: Sequence[str]) -> str:
+        cells = evidence.federated or evidence.cells
+        means = {name: distinct(cell.estimate(name).mean for cell in cells) for name in metrics}
+        return "; ".join(
+            f"{METRIC_NAMES[name]} {scores(found, name)}" for name, found in means.items() if found
+        )
+
+    within = ranges(["within_auc"] if evidence.metric != "within_auc" else [])
+    calibration = ranges(CALIBRATION)
+    sentences = [f"{capital(within)}, which gives no credit for knowing the site."] * bool(within)
+    return sentences + [f"{capital(calibration)}. Right risks give 1."] * bool(calibration)
+
+
+def undefined(evidence: Evidence) -> list[str]:
+    finished = [run for run in evidence.runs if run["status"] == "ok"]
+    lacking = sum(run.get(evidence.metric) is None for run in finished)
+    if not 0 < lacking < len(finished):
+        return []
+    cause = "undefined" if evidence.info.public_data else "undefined or withheld"
+    return [
+        f"{capital(METRIC_NAMES[evidence.metric])} is {cause} in {lacking:,} of "
+        f"{counted(len(finished), 'finished run')}, which its means and tests leave out."
+    ]
 
 
 def references(evidence: Evidence) -> list[str]:
@@ -148,7 +179,7 @@ def trends(evidence: Evidence) -> list[str]:
                     (evidence.mean(last) or 0) - (evidence.mean(first) or 0)
                 )
         sentences += [
-            f"Raising {symbol(axis)} {step} changes the mean by {scores(found, '+')}."
+            f"Raising {symbol(axis)} {step} changes the mean by {scores(found, sign='+')}."
             for step, found in list(changes.items())[:2]
         ]
     return sentences

@@ -12,6 +12,7 @@ from fedcvr_ray.analysis.wording import (
     span,
 )
 from fedcvr_ray.privacy.rounding import format_delta
+from fedcvr_ray.results.disclosure import is_benchmark
 
 
 def holds(epsilon: float | None) -> bool:
@@ -41,7 +42,7 @@ def privacy_paragraphs(evidence: Evidence) -> list[str]:
             f"Its unit is one {unit}."
         )
         if patient:
-            text += f" When one patient's row is replaced, ε = {budgets(patient)}."
+            text += f" When all of one patient's data are replaced, ε = {budgets(patient)}."
         if len(patient) < len(group):
             text += f" For {len(group) - len(patient):,} of them there is no per-patient guarantee."
         paragraphs.append(text)
@@ -56,7 +57,12 @@ def privacy_paragraphs(evidence: Evidence) -> list[str]:
         paragraphs.append(
             "Each ε covers the weights of one run, and runs on the same rows compose. Tuning, "
             "tuned thresholds, diagnostics and every metric in this report lie outside it. "
-            "A subdivision's ε is not its institution's. The noise is floating-point and is "
-            "not hardened: this is a simulation."
+            "Where a site is divided into clients, an ε for one client does not cover the whole "
+            "site. The noise is floating-point and is not hardened: this is a simulation."
+        )
+    if nominal := sum(is_benchmark(run, evidence.info) for run in covered):
+        paragraphs.append(
+            f"The data of {counted(nominal, 'run')} with an ε are a public benchmark. That ε is "
+            "nominal: the noise can be drawn again from the seed, so it protects nobody."
         )
     return paragraphs

@@ -13,6 +13,7 @@ from fedcvr_ray.analysis.wording import (
     MISSING,
     budget,
     capital,
+    defined_in,
     plain,
     score,
     score_and_spread,
@@ -43,9 +44,21 @@ def metric_header(metric: str) -> str:
 
 def mean_and_deviation(metric: str) -> Column:
     def text(row: Row) -> str:
-        return score_and_spread(row[f"{metric}_mean"], row[f"{metric}_std"], metric)
+        figure = score_and_spread(row[f"{metric}_mean"], row[f"{metric}_std"], metric)
+        return figure + defined_in(row[f"{metric}_runs"], row["ok"])
 
     return Column(metric_header(metric), text)
+
+
+def group_mean(header: str, metric: str) -> Column:
+    """A column of a table from `Evidence.details`."""
+
+    def text(row: Row) -> str:
+        return score(row.get(metric), metric) + defined_in(
+            row.get(f"{metric}_runs", 0), row["runs"]
+        )
+
+    return Column(header, text)
 
 
 def interval(low: str, high: str) -> Column:
@@ -60,6 +73,7 @@ def marked_name(cell: CellResults) -> str:
     return cell.name + ("" if cell.complete else " †")
 
 
+SOME_RUNS = "A count such as (2 of 3) says in how many runs a figure is known."
 WHO = [
     Column("Configuration", lambda row: marked_name(row["_cell"]), numeric=False),
     Column("Setting", lambda row: row["_cell"].variant, numeric=False),

@@ -1,33 +1,47 @@
 """The tables that look inside a configuration: its sites, subgroups, cost and search."""
 
-from fedcvr_ray.analysis.evidence.cells import grouped, records
+import pandas as pd
+
+from fedcvr_ray.analysis.evidence.cells import grouped
 from fedcvr_ray.analysis.evidence.inference import Row
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.evidence.trajectories import SNR_NAMES
-from fedcvr_ray.analysis.tables.columns import WHO, about, count, metric_header, number, words
+from fedcvr_ray.analysis.tables.columns import (
+    SOME_RUNS,
+    WHO,
+    about,
+    count,
+    group_mean,
+    metric_header,
+    number,
+    words,
+)
 from fedcvr_ray.analysis.tables.table_files import Column, ReportTable
 from fedcvr_ray.analysis.wording import capital, fixed, listed, plain, rough, without_paths
+from fedcvr_ray.measures import CALIBRATION
+from fedcvr_ray.results.assembly import records
+from fedcvr_ray.results.disclosure import RULE, withholds_mean
 
+MOST_IMPORTANCE_SITES = 20
 _COUNTS = [count("Test rows", "rows"), count("Positives", "positives")]
-_MEANS = "Means over replicates; the counts are those of one run's test rows."
+_MEANS = f"Figures and counts are means over replicates. {SOME_RUNS}"
 
 
 def sites(evidence: Evidence) -> list[ReportTable]:
-    metrics = [number(metric_header(m), m) for m in ("f1", "precision", "recall", "accuracy")]
-    columns = [*WHO, words("Site", "site"), *_COUNTS, number("AUC", "auc"), *metrics]
-    rows = grouped(
-        _rows(evidence, "sites", ["site"]),
-        lambda row: row["_cell"].typical["holdout"] is not None,
-    )
+    shown = (*CALIBRATION, "f1", "precision", "recall", "accuracy")
+    metrics = [group_mean("AUC", "auc"), *(group_mean(metric_header(m), m) for m in shown)]
+    columns = [*WHO, words("Site", "site"), *_COUNTS, *metrics]
+    found, note = _groups(evidence, evidence.tables.sites, ["site"])
+    rows = grouped(found, lambda row: row["_cell"].typical["holdout"] is not None)
     held = "Each site is scored, whole, by models that never trained on it. "
     return [
-        ReportTable("sites", "Performance at each site", _MEANS, rows.get(False, []), columns),
-        ReportTable("held_out_sites", "Held-out sites", held + _MEANS, rows.get(True, []), columns),
+        ReportTable("sites", "Performance at each site", note, rows.get(False, []), columns),
+        ReportTable("held_out_sites", "Held-out sites", held + note, rows.get(True, []), columns),
     ]
 
 
 def subgroups(evidence: Evidence) -> ReportTable:
-    rows = _rows(evidence, "subgroups", ["attribute", "group"])
+    rows, note = _groups(evidence, evidence.tables.subgroups, ["attribute", "group"])
     for same in grouped(rows, lambda row: (row["cell"], row["attribute"])).values():
         for metric in ("recall", "auc"):
             top = max((row[metric] for row in same if row[metric] is not None), default=None)
@@ -37,28 +51,37 @@ def subgroups(evidence: Evidence) -> ReportTable:
         *WHO,
         Column("Group", lambda row: f"{row['attribute']}: {row['group']}", numeric=False),
         *_COUNTS,
-        number("Recall", "recall"),
+        group_mean("Recall", "recall"),
         number("Recall gap", "recall_gap"),
-        number("AUC", "auc"),
+        group_mean("AUC", "auc"),
         number("AUC gap", "auc_gap"),
     ]
-    note = f"{_MEANS} A gap is the distance from the best group of the same attribute."
+    note += " A gap is the distance from the best group of the same attribute."
     return ReportTable("subgroups", "Sex and age", note, rows, columns)
 
 
 def calibration(evidence: Evidence) -> ReportTable:
-    rows = _rows(evidence, "curves", ["curve", "x"], ("curve", "calibration"))
-    columns = [*WHO, number("Predicted risk", "x"), number("Observed share", "y"), _COUNTS[0]]
+    curves = evidence.curves
+    bins = curves[curves.curve == "calibration"] if len(curves) else curves
+    rows = [row for row in _rows(evidence, bins, ["curve", "point"]) if row["y"] is not None]
+    columns = [
+        *WHO,
+        count("Bin", "point"),
+        number("Predicted risk", "x"),
+        group_mean("Observed share", "y"),
+        _COUNTS[0],
+    ]
     return ReportTable("calibration", "Calibration", _MEANS, rows, columns)
 
 
 def importance(evidence: Evidence) -> ReportTable:
-    rows = _rows(evidence, "importance", ["site", "feature"])
+    frame = evidence.importance(MOST_IMPORTANCE_SITES)
+    rows = _rows(evidence, frame, ["site", "feature"])
     columns = [
         *WHO,
         words("Site", "site"),
         words("Feature", "feature"),
-        number("Fall in AUC", "auc_drop"),
+        group_mean("Fall in AUC", "auc_drop"),
     ]
     return ReportTable(
         "importance", "Permutation importance", "Means over replicates.", rows, columns
@@ -88,12 +111,13 @@ def partition(by_division: dict[str, list[Row]]) -> ReportTable:
             row = {"partition": name, "site": site} | {k: own[0][k] for k in ("clients", "rows")}
             for column in ("client_rows", "client_prevalence"):
                 row |= {f"{column}_min": own[0][column], f"{column}_max": own[-1][column]}
-            rows.append(row)
+            if row["rows"] is not None:
+                rows.append(row)
     columns = [
         words("Partition", "partition"),
         words("Site", "site"),
         count("Clients", "clients"),
-        count("Training rows", "rows"),
+        count("Training patients", "rows"),
         count("Smallest client", "client_rows_min"),
         count("Largest client", "client_rows_max"),
         number("Lowest prevalence", "client_prevalence_min", lambda share: fixed(share, 2)),
@@ -170,8 +194,15 @@ def unfinished(evidence: Evidence) -> ReportTable:
     return ReportTable("unfinished", "Diverged and failed runs", note, rows, columns)
 
 
-def _rows(
-    evidence: Evidence, table: str, keys: list[str], only: tuple[str, str] | None = None
-) -> list[Row]:
+def _groups(evidence: Evidence, frame: pd.DataFrame, keys: list[str]) -> tuple[list[Row], str]:
+    """The rows of the sites or subgroups that have something to show, and a note on them."""
+    rows = [row for row in _rows(evidence, frame, keys) if row["rows"] != 0]
+    shown = [row for row in rows if evidence.info.public_data or not withholds_mean(row)]
+    if len(shown) == len(rows):
+        return shown, _MEANS
+    return shown, f"{_MEANS} {RULE} That leaves {len(shown):,} of this table's {len(rows):,} rows."
+
+
+def _rows(evidence: Evidence, frame: pd.DataFrame, keys: list[str]) -> list[Row]:
     starts = {cell: about(evidence, cell) for cell in evidence.cells}
-    return [starts[cell] | row for cell, row in evidence.details(table, keys, evidence.cells, only)]
+    return [starts[cell] | row for cell, row in evidence.details(frame, keys, evidence.cells)]

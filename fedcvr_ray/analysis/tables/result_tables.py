@@ -7,6 +7,7 @@ from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.statistics import summary_row
 from fedcvr_ray.analysis.tables.columns import (
     EPSILONS,
+    SOME_RUNS,
     WHO,
     interval,
     marked_name,
@@ -27,9 +28,10 @@ from fedcvr_ray.analysis.wording import (
     rough,
     score,
 )
+from fedcvr_ray.measures import CALIBRATION
 from fedcvr_ray.settings import DECLARED, NOISE_SETTINGS
 
-_SPREAD = "Mean ± standard deviation over replicates."
+_SPREAD = f"Mean ± standard deviation over replicates. {SOME_RUNS}"
 _NOT_A_CHANGE = (*NOISE_SETTINGS, "delta", "seed", "split_seed", "holdout")
 
 
@@ -81,9 +83,10 @@ def summaries(evidence: Evidence) -> list[Row]:
 
 
 def performance(evidence: Evidence, rows: list[Row]) -> ReportTable:
-    others = distinct(
-        [evidence.metric, "auc", "f1", "precision", "recall", "accuracy", "site_auc"]
-    )[:6]
+    # Runs from before `within_auc` have only the unweighted mean of the sites' AUCs.
+    within = "within_auc" if "within_auc" in evidence.tables.runs else "site_auc"
+    at_threshold = ("f1", "precision", "recall", "accuracy")
+    others = distinct([evidence.metric, "auc", within, *CALIBRATION, *at_threshold])
     columns = [
         *WHO,
         Column("Runs", _finished),
@@ -110,8 +113,8 @@ def ablation(evidence: Evidence, rows: list[Row]) -> ReportTable:
     ]
     note = (
         f"{_SPREAD} Rounds to 95% is the first round at which the {METRIC_NAMES[evidence.metric]} "
-        "reaches 95% of its final value. Late-round deviation is its standard deviation over the "
-        "last fifth of the rounds."
+        "has 95% of its final gain over chance; a run that never learns has none. Late-round "
+        "deviation is that metric's standard deviation over the last fifth of the rounds."
     )
     if len(distinct(cell.arm for cell in evidence.federated)) > 1:
         return ReportTable("ablation", "Ablation", note, rows, columns)
