@@ -30,6 +30,8 @@ patient = "person"
 sex = "sex"
 [label]
 name = "died"
+positive = [1]
+negative = [0]
 [features.score]
 [features.sex]
 kind = "code"
