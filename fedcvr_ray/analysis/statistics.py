@@ -8,11 +8,16 @@ from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.measures import CALIBRATION, MEASURES
 from fedcvr_ray.results.tables import Tables
 
+_SUMMARISED = (*MEASURES, *CALIBRATION)
+_PARTS = ("mean", "std", "low", "high")
+_FIGURES = {f"{measure}_{part}" for measure in _SUMMARISED for part in _PARTS}
+
 
 def summary(tables: Tables) -> pd.DataFrame:
     """A row per cell. The means cover its `ok` runs, and the others are counted beside them."""
     evidence = Evidence(tables)
-    return pd.DataFrame([summary_row(evidence, cell) for cell in evidence.cells])
+    frame = pd.DataFrame([summary_row(evidence, cell) for cell in evidence.cells])
+    return frame.astype({name: float for name in frame if name in _FIGURES})
 
 
 def identity(evidence: Evidence, cell: CellResults) -> Row:
@@ -30,7 +35,7 @@ def summary_row(evidence: Evidence, cell: CellResults) -> Row:
     row |= {status: statuses.count(status) for status in ("ok", "diverged", "failed")}
     row |= {"unit": cell.estimate(evidence.metric).unit, "units": cell.estimate(evidence.metric).n}
     row |= {column: cell.worst(column) for column in ("epsilon", "epsilon_patient")}
-    for measure in (*MEASURES, *CALIBRATION):
-        for part in ("mean", "std", "low", "high", "runs"):
+    for measure in _SUMMARISED:
+        for part in (*_PARTS, "runs"):
             row[f"{measure}_{part}"] = getattr(cell.estimate(measure), part)
     return row

@@ -43,7 +43,7 @@ _OF_ALL_ROWS = (
     "auc", "auprc", "brier", "log_loss", *CALIBRATION, "calibration_error", "calibration_bias",
 )  # fmt: skip
 _AT_THE_THRESHOLD = ("f1", "precision", "recall", "accuracy", "site_accuracy")
-_OVER_SITES = ("within_auc", "site_auc", "worst_site_auc")
+_FIGURES = (*_OF_ALL_ROWS, *_AT_THE_THRESHOLD, "within_auc", "site_auc", "worst_site_auc")
 
 
 def is_small(count: Any) -> Any:
@@ -85,7 +85,7 @@ def shareable_record(record: RunRecord, benchmark: bool) -> RunRecord:
         allowed |= {*_TRAINING_COUNTS}
     settings = (*DECLARED, *(row.get("own_settings") or "").split(","))
     allowed |= {*settings, *_ABOUT_THE_RUN}
-    known = {*_OF_ALL_ROWS, *_AT_THE_THRESHOLD, *_OVER_SITES, *_TEST_COUNTS, *_TRAINING_COUNTS}
+    known = {*_FIGURES, *_TEST_COUNTS, *_TRAINING_COUNTS}
     summary = {
         name: value if name in allowed else None
         for name, value in row.items()
@@ -229,8 +229,7 @@ def _sites(sites: Table, row: Mapping[str, Any], test: _TestRows) -> tuple[Table
         "site_accuracy": not is_small(unsafe.sum()),
         "worst_site_auc": row.get("worst_site_auc") in table["auc"].tolist(),
     }
-    figures = (*_OF_ALL_ROWS, *_AT_THE_THRESHOLD, *_OVER_SITES)
-    return table, [name for name in figures if safe.get(name, True)]
+    return table, [name for name in _FIGURES if safe.get(name, True)]
 
 
 def _subgroups(groups: Table, test: _TestRows) -> Table:
@@ -328,8 +327,10 @@ def _partition(partition: Table, four_patients_rows: float) -> Table:
 def _rounds(
     rounds: Table, row: Mapping[str, Any], figures: list[str], test: _TestRows | None
 ) -> Table:
-    names = (*_ABOUT_A_ROUND, *figures, *(() if _few_train(row) else DIAGNOSTICS))
-    table = {name: values for name, values in rounds.items() if name in names}
+    withheld = {*_FIGURES} - {*figures} | {*(DIAGNOSTICS if _few_train(row) else ())}
+    known = (*_ABOUT_A_ROUND, *_FIGURES, *DIAGNOSTICS)
+    table = {name: values for name, values in rounds.items() if name in known}
+    table |= _masked(table, withheld, True)
     if test:
         table |= _masked(table, _AT_THE_THRESHOLD, test.few_at_threshold(rounds))
     return table

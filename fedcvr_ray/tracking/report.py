@@ -13,11 +13,11 @@ import pandas as pd
 import wandb
 import wandb_workspaces.reports.v1 as wr
 
-from fedcvr_ray.analysis.evidence.cells import records
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.prose.answer import opening_answer, privacy_statement
 from fedcvr_ray.analysis.statistics import summary
 from fedcvr_ray.analysis.wording import budget, plain, score_and_spread
+from fedcvr_ray.results.assembly import records
 from fedcvr_ray.results.disclosure import shareable_tables
 from fedcvr_ray.results.folder import read_tables
 from fedcvr_ray.results.markdown import markdown_table

@@ -194,12 +194,14 @@ def shared_text(tables, folder):
 def test_the_report_and_card_show_no_small_site_or_rare_code(study, tmp_path):
     tables = study(clients=12)
     text = shared_text(tables, tmp_path)
-    assert not [
-        word for word in ("kuru", "intersex", "clinic,", "| clinic", "practice") if word in text
-    ]
+    assert not [word for word in ("kuru", "intersex", "| clinic", "practice") if word in text]
     assert "diagnosis=angina" in text and "| north" in text
     assert "diagnosis=kuru" in set(tables.importance.feature)
-    assert set(pd.read_csv(tmp_path / "tables/partition.csv").site) == {"north", "south"}
+    files = {file.stem: pd.read_csv(file) for file in tmp_path.glob("tables/*.csv")}
+    assert "clinic" not in {*files["sites"].site, *files["importance"].site}
+    trained = tables.partition[tables.partition.run_id == tables.runs.run_id[0]]
+    assert trained.groupby("site").rows.first().sum() - files["partition"].rows.sum() >= 5
+    assert files["partition"].client_rows_min.min() >= 5
 
     shared = shareable_tables(tables)
     assert shared.runs.auc.equals(tables.runs.auc) and shared.rounds.auc.equals(tables.rounds.auc)

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from fedcvr_ray.analysis.evidence.inference import Estimate, Row, estimate
-from fedcvr_ray.results.assembly import records as records
 from fedcvr_ray.settings import BASELINES
 
 Item = TypeVar("Item")
