@@ -18,8 +18,9 @@ Table = dict[str, NDArray[Any]]
 class ClientRows:
     """The training rows of several clients, as positions in a matrix that they share.
 
-    Client `k` owns `features[index[starts[k] : starts[k] + sizes[k]]]`. `features` and `labels`
-    may be read-only views of Ray's object store.
+    Client `k` owns the patients `starts[k] : starts[k] + sizes[k]`. Patient `p` has the one row
+    `index[p]` or, with `visits`, the rows `index[visits[p] : visits[p + 1]]`. `features` and
+    `labels` may be read-only views of Ray's object store.
     """
 
     features: Floats
@@ -27,6 +28,25 @@ class ClientRows:
     index: Integers
     starts: Integers
     sizes: Integers
+    visits: Integers | None = None
+
+    def of(self, clients: Integers) -> "ClientRows":
+        """Only the clients at these positions."""
+        starts, sizes = self.starts[clients], self.sizes[clients]
+        return ClientRows(self.features, self.labels, self.index, starts, sizes, self.visits)
+
+    def by_row(self) -> "ClientRows":
+        """The same clients, with `starts` and `sizes` counting rows instead of patients."""
+        if self.visits is None:
+            return self
+        starts, ends = self.visits[self.starts], self.visits[self.starts + self.sizes]
+        return ClientRows(self.features, self.labels, self.index, starts, ends - starts)
+
+
+def spans(starts: Integers, stops: Integers) -> tuple[Integers, Integers]:
+    """The ranges from each start to its stop, joined end to end, and their lengths."""
+    lengths = stops - starts
+    return np.repeat(stops - np.cumsum(lengths), lengths) + np.arange(lengths.sum()), lengths
 
 
 def stacked(tables: Sequence[Table]) -> Table:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from annotated_types import Interval
 
 from fedcvr_ray.measures import Metric
+from fedcvr_ray.streams import derive_key
 
 MAX_CLIENTS = 1_000_000
 
@@ -53,8 +54,15 @@ class Settings:
         "the rows are public: noise follows the seed, small counts show, and epsilon is nominal",
         shown="true for bundled data",
     )
-    preprocessing: Literal["fixed", "site"] = setting(
-        "fixed", "Data", "scale by the schema's constants, or by each site's own training rows"
+    split: Literal["random", "stratified", "flamby"] = setting(
+        "random",
+        "Data",
+        "how each site's test rows are chosen: blind to the rows, by label, or as FLamby does",
+    )
+    preprocessing: Literal["fixed", "site", "flamby"] = setting(
+        "fixed",
+        "Data",
+        "scale by the schema's constants, or by each site's training rows (flamby: as FLamby does)",
     )
     holdout: str | None = setting(
         None, "Data", "a site that does not train and is the whole test set; each sweeps them"
@@ -143,17 +151,17 @@ class Settings:
         None, "Privacy", "choose sigma to spend this much on the mechanism's own unit"
     )
     epsilon_patient: Positive | None = setting(
-        None, "Privacy", "choose sigma to spend this much when one patient's row is replaced"
+        None, "Privacy", "choose sigma to spend this much when one patient's rows are replaced"
     )
     delta: Inside | None = setting(
-        None, "Privacy", "the delta of the guarantee", shown="1e-5, or 0.1/rows if smaller"
+        None, "Privacy", "the delta of the guarantee", shown="1e-5, or 0.1/patients if smaller"
     )
     clip: Positive | Literal["adaptive"] | None = setting(
         1.0, "Privacy", "the L2 bound; adaptive tracks the median norm privately (central)"
     )
     clip_without_noise: bool = setting(False, "Privacy", "clip even when sigma is 0")
     sampling_rate: Share | None = setting(
-        None, "Privacy", "the chance that a row is in a batch (record)", shown="from batch_size"
+        None, "Privacy", "the chance that a patient is in a batch (record)", shown="from batch_size"
     )
 
     threshold: Inside | Literal["tuned"] = setting(
@@ -170,11 +178,24 @@ class Settings:
         False, "Evaluation", "record signal-to-noise ratios, which read the un-noised update"
     )
 
-    seed: Seed = setting(42, "Seeds", "first weights, partition, batches and dropout")
+    seed: Seed = setting(
+        42, "Seeds", "first weights, partition, batches and dropout, with the split and fold"
+    )
     split_seed: Seed | None = setting(None, "Seeds", "the train/test split", shown="as seed")
 
     strategy_settings: Mapping[str, Any] = field(default_factory=dict)
     """The further settings that a user's strategy declares."""
+
+    def training_seed(self, validating: bool) -> int:
+        """The seed of the first weights, the partition, the batches and a benchmark's noise.
+
+        Replicates must be independent, so it differs between splits and folds, and between a
+        search and its final run. It reads no other setting, so rivals share it.
+        """
+        if self.split_seed in (None, self.seed) and self.holdout is None and not validating:
+            return self.seed
+        place = (self.seed, self.split_seed or 0, self.holdout or "", int(validating))
+        return 2**32 + int.from_bytes(derive_key("training seed", *place)[:7], "little")
 
     def flat(self) -> dict[str, Any]:
         """Every setting by its flat name."""

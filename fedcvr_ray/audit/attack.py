@@ -22,6 +22,7 @@ from fedcvr_ray.federation.institution import ShardWork
 from fedcvr_ray.federation.placement import Shard
 from fedcvr_ray.federation.run import Run
 from fedcvr_ray.federation.server import Diverged, Server
+from fedcvr_ray.privacy.conditions import DataFacts
 from fedcvr_ray.privacy.mechanisms import Aggregate, CohortTotals, Mechanism
 from fedcvr_ray.privacy.planning import plan_privacy
 from fedcvr_ray.settings import Settings
@@ -55,7 +56,9 @@ def canary_run(run: Run) -> Run:
             f"{given.strategy} is a baseline and has no mechanism to audit. Leave strategy out."
         )
     each = ROWS_A_CLIENT if by_row else 1
-    layout = Layout((SITE,), np.array([CANARIES]), np.array([0, CANARIES // each]))
+    layout = Layout(
+        (SITE,), np.array([CANARIES]), np.array([0, CANARIES // each]), CANARIES, seed=given.seed
+    )
     smallest = run.mechanism.private_steps(np.zeros(1, np.int64), run.layout.sizes.min()[None])
     kept = ("mechanism", "sigma", "epsilon", "epsilon_patient", "clip", "clip_without_noise")
     settings = Settings(
@@ -77,10 +80,10 @@ def canary_run(run: Run) -> Run:
         settings,
         layout.sizes,
         run.mechanism.key,
-        scaling_is_public=True,
+        run.layout.seed,
+        DataFacts(whole_sites=False),
         control_variates=False,
-        real_rows=CANARIES,
-        whole_sites=False,
+        real_patients=CANARIES,
     )
     return replace(
         run,

@@ -29,11 +29,11 @@ class BaselineResult:
 def real_rows(evaluator: Evaluator) -> dict[str, tuple[Floats, Floats]]:
     """The features and labels of each site that trains."""
     dataset, settings = evaluator.dataset, evaluator.settings
-    return {
+    parts = {
         site.name: site_training_rows(site, dataset.schema, settings, evaluator.validating)
         for site in dataset.sites
-        if site.name != settings.holdout
     }
+    return {name: part for name, part in parts.items() if len(part[1])}
 
 
 def learners(evaluator: Evaluator, pooled: bool) -> dict[str, ClientRows]:
@@ -47,7 +47,8 @@ def learners(evaluator: Evaluator, pooled: bool) -> dict[str, ClientRows]:
         return rows
     from fedcvr_ray.datasets.clients.resampling import smote_tomek
 
-    return {name: smote_tomek(rows[name], stream(settings.seed, "resample", name)) for name in rows}
+    seed = settings.training_seed(evaluator.validating)
+    return {name: smote_tomek(rows[name], stream(seed, "resample", name)) for name in rows}
 
 
 def site_logits(

@@ -20,10 +20,11 @@ VALUES_AT_ONCE = 2**20
 def train_networks(evaluator: Evaluator, pooled: bool) -> BaselineResult:
     """Each round starts a fresh optimiser, as a client does."""
     settings, model = evaluator.settings, evaluator.model
-    plan = LocalPlan.from_settings(replace(settings, mu=None))
+    seed = settings.training_seed(evaluator.validating)
+    plan = LocalPlan.from_settings(replace(settings, mu=None), seed)
     trainer, rows = model.trainer(plan), learners(evaluator, pooled)
     sizes = np.concatenate([own.sizes for own in rows.values()])
-    weights = np.tile(model.initial_weights(settings.seed), (len(rows), 1))
+    weights = np.tile(model.initial_weights(seed), (len(rows), 1))
     block = max(1, VALUES_AT_ONCE // max(weights.size, len(evaluator.test.labels)))
 
     losses, unscored, scores, diverged = [], [], [], None

@@ -38,7 +38,7 @@ def print_plan(sweep: Sweep) -> None:
         guarantees = pd.DataFrame([vars(plan.planned(slot.final).guarantee) for slot in own])
         stored = sum(slot.decided and sweep.store.has(slot.final.run_id) for slot in own)
         counts = {"runs": str(len(own)), "stored": str(stored)}
-        rows.append(_labels(cell, own[0].final.settings.strategy) | _privacy(guarantees) | counts)
+        rows.append(_labels(cell, own[0].final.asked.strategy) | _privacy(guarantees) | counts)
     _print_table(rows, len(manifest.cells))
     runs, cores = sweep.expected, sweep.machine.cores
     work = sum(run_seconds(run) + SECONDS_TO_KEEP_A_RUN for run in runs)

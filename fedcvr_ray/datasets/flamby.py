@@ -23,6 +23,5 @@ def as_flamby(uci: Dataset) -> Dataset:
     for site in uci.sites:
         values = site.values.take([uci.schema.position(name) for name in features], axis=1)
         complete = ~np.isnan(values).any(axis=1)
-        kept = make_site(site.name, values[complete], site.labels[complete], schema)
-        sites.append(replace(kept, like_flamby=True))
+        sites.append(make_site(site.name, values[complete], site.labels[complete], schema))
     return Dataset(schema, tuple(sites), public=True, credits=[*uci.credits, CREDIT])

@@ -18,7 +18,7 @@ Subgroups = dict[tuple[str, str], NDArray[np.bool_]]
 
 @dataclass(frozen=True)
 class HeldOut:
-    """Site `i` owns the rows `bounds[i]:bounds[i + 1]`."""
+    """Site `i` owns the rows `bounds[i]:bounds[i + 1]`. A site with none is not listed."""
 
     features: Floats
     labels: Floats
@@ -29,17 +29,13 @@ class HeldOut:
     """A number for each row's patient. None if each row is a person."""
 
 
-def scales_itself(site: Site, settings: Settings) -> bool:
-    return settings.preprocessing == "site" or site.like_flamby
-
-
 def site_scaler(site: Site, schema: Schema, settings: Settings, validating: bool) -> Scaler:
-    if not scales_itself(site, settings):
+    if settings.preprocessing == "fixed":
         return fixed_scaler(schema)
-    if site.name == settings.holdout:
-        return fitted_scaler(site.values, schema, like_flamby=site.like_flamby)
     training = splits.split_site(site, settings, validating).training
-    return fitted_scaler(site.values[training], schema, like_flamby=site.like_flamby)
+    # A site that does not train, such as the `holdout` site, is scaled by all its rows.
+    rows = site.values[training] if len(training) else site.values
+    return fitted_scaler(rows, schema, like_flamby=settings.preprocessing == "flamby")
 
 
 def site_training_rows(
@@ -55,11 +51,12 @@ def held_out(dataset: Dataset, settings: Settings, validating: bool) -> HeldOut:
     if settings.holdout is not None:
         sites = tuple(site for site in sites if (site.name == settings.holdout) != validating)
     parts = [(site, splits.split_site(site, settings, validating).held_out) for site in sites]
+    parts = [(site, rows) for site, rows in parts if len(rows)]
     patients = [site.patients[rows] for site, rows in parts if site.patients is not None]
     return HeldOut(
         np.concatenate([_inputs(site, rows, schema, settings, validating) for site, rows in parts]),
         np.concatenate([site.labels[rows] for site, rows in parts]),
-        tuple(site.name for site in sites),
+        tuple(site.name for site, _ in parts),
         np.cumsum([0, *(len(rows) for _, rows in parts)]),
         _subgroups(np.concatenate([site.values[rows] for site, rows in parts]), schema),
         np.concatenate(patients) if patients else None,
@@ -69,7 +66,7 @@ def held_out(dataset: Dataset, settings: Settings, validating: bool) -> HeldOut:
 def _inputs(
     site: Site, rows: Integers, schema: Schema, settings: Settings, validating: bool
 ) -> Floats:
-    if scales_itself(site, settings):
+    if settings.preprocessing != "fixed":
         return site_scaler(site, schema, settings, validating).apply(site.values[rows])
     return site.features[rows]
 

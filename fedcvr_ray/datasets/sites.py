@@ -1,10 +1,13 @@
 """The loaded data: plain arrays, which Ray's object store shares between actors without copies."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import numpy as np
+
 from fedcvr_ray.arrays import Floats, Integers
+from fedcvr_ray.datasets.roster import Roster
 from fedcvr_ray.datasets.scaling import fixed_scaler
 from fedcvr_ray.datasets.schema import Schema
 
@@ -21,13 +24,19 @@ class Site:
     labels: Floats = field(repr=False)
     absent: tuple[str, ...] = ()
     ignored: tuple[str, ...] = ()
-    like_flamby: bool = False
-    """Split and standardised as in FLamby's benchmark, whatever the settings say."""
     patients: Integers | None = field(default=None, repr=False)
     """Each row's patient, as the rank of their identifier among all of the data set's.
 
     None if the schema names no `patient`, so that each row is a person.
     """
+    number: int = 0
+    """Its position in the data set, which keys its split. `Dataset` sets it."""
+    also_elsewhere: Integers | None = field(default=None, repr=False)
+    """Those of its patients who have rows at another site too, if any. `Dataset` sets it."""
+
+    @cached_property
+    def roster(self) -> Roster:
+        return Roster(self.patients, len(self.labels))
 
 
 def make_site(
@@ -52,20 +61,30 @@ class Dataset:
     repeating_identifier: str | None = None
     """A column that looks like a patient's identifier and repeats, unexplained by the schema."""
 
+    def __post_init__(self) -> None:
+        rosters = [site.roster.patients for site in self.sites if site.patients is not None]
+        sites_of_each = np.bincount(np.concatenate(rosters)) if rosters else np.zeros(0)
+        sites = []
+        for number, site in enumerate(self.sites):
+            own = rosters[number] if rosters else np.zeros(0, np.int64)
+            elsewhere = own[sites_of_each[own] > 1]
+            sites.append(
+                replace(site, number=number, also_elsewhere=elsewhere if len(elsewhere) else None)
+            )
+        object.__setattr__(self, "sites", tuple(sites))
+
     @property
     def feature_names(self) -> list[str]:
         return [one.name for one in self.schema.inputs]
 
-    @property
-    def scaling_is_public(self) -> bool:
-        return self.schema.public and not any(site.like_flamby for site in self.sites)
-
     @cached_property
     def digest(self) -> str:
         """A hash of the schema and of each site's name and rows, however they were saved."""
-        digest = hashlib.sha256(repr(self.schema).encode())
+        digest = hashlib.sha256(repr((self.schema, self.repeating_identifier)).encode())
         for site in self.sites:
-            digest.update(repr((site.name, site.values.shape, site.like_flamby)).encode())
+            digest.update(repr((site.name, site.values.shape)).encode())
             digest.update(site.values.ravel().data)
             digest.update(site.labels.ravel().data)
+            if site.patients is not None:
+                digest.update(site.patients.ravel().data)
         return digest.hexdigest()

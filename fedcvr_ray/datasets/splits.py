@@ -1,54 +1,107 @@
-"""Which rows of a site train, and which are held out."""
+"""Which patients of a site train, and which are held out."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from fedcvr_ray.arrays import Floats, Integers
+from fedcvr_ray.arrays import Doubles, Floats, Integers
 from fedcvr_ray.datasets.sites import Site
 from fedcvr_ray.settings import Settings
+from fedcvr_ray.streams import stream
 
-TEST_SHARE = 0.2
-FLAMBY_TEST_SHARE = 0.34
+TEST_SHARES = {"random": 0.2, "stratified": 0.2, "flamby": 0.34}
 FLAMBY_SEED = 43
 _CACHED_ROWS = 100_000
 
 
 class Split(NamedTuple):
-    """Positions among a site's rows."""
-
     training: Integers
     held_out: Integers
 
 
 def split_site(site: Site, settings: Settings, validating: bool) -> Split:
-    """The only place that divides a site. When validating, its test rows are in neither part."""
-    if site.name == settings.holdout:
-        rows = np.arange(len(site.labels))
-        return Split(rows[:0], rows[:0] if validating else rows)
-    seed = settings.seed if settings.split_seed is None else settings.split_seed
-    split = (
-        _flamby_split(site.labels) if site.like_flamby else _split(site.labels, TEST_SHARE, seed)
+    """`split_patients`, as positions among the site's rows."""
+    return Split(
+        *(site.roster.rows(side)[0] for side in split_patients(site, settings, validating))
     )
-    if not validating:
-        return split
-    inner = _split(site.labels[split.training], settings.validation_share, seed)
-    return Split(split.training[inner.training], split.training[inner.held_out])
 
 
-def count_training_rows(site: Site, settings: Settings, validating: bool) -> int:
-    """The size of a training site's share, without making the split."""
-    rows = _kept(len(site.labels), FLAMBY_TEST_SHARE if site.like_flamby else TEST_SHARE)
-    return _kept(rows, settings.validation_share) if validating else rows
+def split_patients(site: Site, settings: Settings, validating: bool) -> Split:
+    """Places on the site's roster. When validating, its test patients are in neither part."""
+    everyone = np.arange(site.roster.size)
+    if site.name == settings.holdout:
+        # A patient who also trains at another site is no test of the model.
+        return Split(everyone[:0], everyone[:0] if validating else everyone[~_elsewhere(site)])
+    split = _divide(site, everyone, settings, TEST_SHARES[settings.split], "test")
+    if validating:
+        return _divide(site, split.training, settings, settings.validation_share, "validation")
+    return split
+
+
+def count_split(site: Site, settings: Settings, validating: bool) -> tuple[int, int, int]:
+    """The training patients, their rows, and the patients held out."""
+    if site.patients is not None or site.name == settings.holdout:
+        training, held_out = split_patients(site, settings, validating)
+        return len(training), len(site.roster.rows(training)[0]), len(held_out)
+    rows = site.roster.size
+    kept = _kept(rows, TEST_SHARES[settings.split])
+    if validating:
+        rows, kept = kept, _kept(kept, settings.validation_share)
+    return kept, kept, rows - kept
+
+
+def _divide(site: Site, places: Integers, settings: Settings, share: float, part: str) -> Split:
+    seed = settings.seed if settings.split_seed is None else settings.split_seed
+    if site.also_elsewhere is None:
+        shared, held = places[:0], np.zeros(0, bool)
+    else:
+        # A patient of several sites is placed by a coin of their own, so that all sites agree.
+        elsewhere = _elsewhere(site)[places]
+        places, shared = places[~elsewhere], places[elsewhere]
+        coins = _coins(seed, part, int(site.also_elsewhere[-1]).bit_length())
+        held = coins[site.roster.patients[shared]] < share
+
+    if len(places) < 2:
+        own = Split(np.arange(len(places)), places[:0])
+    elif settings.split == "random":
+        own = _random_split(len(places), share, stream(seed, f"{part} split", site.number))
+    else:
+        by_label: Callable[[Floats, float, int], Split] = _split
+        if settings.split == "flamby" and part == "test":
+            by_label, seed = _flamby_split, FLAMBY_SEED
+        own = by_label(site.roster.highest(site.labels)[places], share, seed)
+    return Split(
+        np.concatenate([places[own.training], shared[~held]]),
+        np.concatenate([places[own.held_out], shared[held]]),
+    )
+
+
+def _elsewhere(site: Site) -> np.ndarray:
+    """Whether each patient on the roster has rows at another site."""
+    if site.also_elsewhere is None:
+        return np.zeros(site.roster.size, bool)
+    return np.isin(site.roster.patients, site.also_elsewhere)
+
+
+@lru_cache(maxsize=8)
+def _coins(seed: int, part: str, bits: int) -> Doubles:
+    """A uniform draw for each patient. A longer list begins with a shorter one."""
+    return stream(seed, f"{part} coins").random(2**bits)
+
+
+def _random_split(count: int, share: float, rng: np.random.Generator) -> Split:
+    order, kept = rng.permutation(count), _kept(count, share)
+    return Split(order[:kept], order[kept:])
 
 
 def stratified_split(labels: np.ndarray, share: float, seed: int) -> Split:
     """scikit-learn's `train_test_split(stratify=labels)`, index for index.
 
-    Written out because importing scikit-learn would cost each actor a second and 100 MB. It also
-    takes a class of one row, which scikit-learn refuses.
+    It is written out because scikit-learn refuses a class of one row, which small hospitals have,
+    and because importing it costs each actor over a second.
     """
     rng = np.random.RandomState(seed)
     classes = [np.flatnonzero(labels == label) for label in np.unique(labels)]
@@ -60,7 +113,8 @@ def stratified_split(labels: np.ndarray, share: float, seed: int) -> Split:
 
 
 def _kept(rows: int, share: float) -> int:
-    return rows - math.ceil(share * rows)
+    """At least one, so that a site of any size trains."""
+    return max(1, rows - math.ceil(share * rows))
 
 
 def _draw_counts(counts: Integers, total: int, rng: np.random.RandomState) -> Integers:
@@ -89,9 +143,9 @@ def _cached_split(labels: bytes, share: float, seed: int) -> Split:
     return split
 
 
-def _flamby_split(labels: Floats) -> Split:
+def _flamby_split(labels: Floats, share: float, seed: int) -> Split:
     if 2 < labels.sum() < len(labels) - 2:
-        return _split(labels, FLAMBY_TEST_SHARE, FLAMBY_SEED)
-    shuffled = np.random.RandomState(FLAMBY_SEED).permutation(len(labels))
-    tested = len(labels) - _kept(len(labels), FLAMBY_TEST_SHARE)
+        return _split(labels, share, seed)
+    shuffled = np.random.RandomState(seed).permutation(len(labels))
+    tested = len(labels) - _kept(len(labels), share)
     return Split(shuffled[tested:], shuffled[:tested])

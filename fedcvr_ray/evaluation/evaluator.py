@@ -68,7 +68,8 @@ class Evaluator:
     def _fine_tuned(self, weights: Floats) -> dict[str, Floats]:
         settings = self.settings
         plain = replace(settings, local_epochs=settings.finetune_epochs, local_steps=None, mu=None)
-        trainer = self.model.trainer(LocalPlan.from_settings(plain))
+        seed = settings.training_seed(self.validating)
+        trainer = self.model.trainer(LocalPlan.from_settings(plain, seed))
         personal = {}
         for number, site in enumerate(self.dataset.sites):
             if site.name in self.test.sites and site.name != settings.holdout:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fedcvr_ray.datasets.held_out import scales_itself, site_scaler
+from fedcvr_ray.datasets.held_out import site_scaler
 from fedcvr_ray.datasets.scaling import Scaler, fixed_scaler
 from fedcvr_ray.datasets.sites import Dataset
 from fedcvr_ray.errors import InputError
@@ -95,7 +95,7 @@ def _target(out: Path, run_id: str) -> Path:
 
 
 def _scalers(dataset: Dataset, settings: Settings) -> dict[str, Scaler]:
-    if not any(scales_itself(site, settings) for site in dataset.sites):
+    if settings.preprocessing == "fixed":
         return {ANY_SITE: fixed_scaler(dataset.schema)}
     return {site.name: site_scaler(site, dataset.schema, settings, False) for site in dataset.sites}
 
@@ -104,7 +104,7 @@ def _voided(dataset: Dataset, scalers: dict[str, Scaler], row: dict[str, Any]) -
     """A guarantee covers the weights, and not statistics of the rows that travel with them."""
     if ANY_SITE not in scalers:
         carried = "each site's medians, means and deviations"
-    elif not dataset.scaling_is_public:
+    elif not dataset.schema.public:
         carried = "a schema whose constants are not marked as public"
     else:
         return {}

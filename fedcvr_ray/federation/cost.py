@@ -33,13 +33,14 @@ def round_seconds(run: Run, start: int, stop: int) -> float:
     private = run.mechanism.private_steps(clients, sizes)
     per_step = size * SECONDS_PER_WEIGHT_STEP
     if private is None:
-        steps = LocalPlan.from_settings(settings).steps(sizes)
+        steps = LocalPlan.from_settings(settings, 0).steps(sizes)
         rows = steps * sizes / np.ceil(sizes / settings.batch_size)
     else:
         steps, rows = private.steps, private.steps * private.rates * sizes
         per_step += size * SECONDS_PER_NOISY_WEIGHT
     if not is_built_in_model(settings.model):
         per_step += SECONDS_PER_TORCH_STEP if private is None else SECONDS_PER_OPACUS_STEP
+    rows = rows * (run.layout.training_rows / run.layout.training_patients)
     each = rows * (run.model.row_flops / FLOPS + SECONDS_PER_ROW) + (steps + 2) * per_step
     if settings.rows_per_client:
         each += sizes * SECONDS_PER_SYNTHETIC_ROW
@@ -49,7 +50,7 @@ def round_seconds(run: Run, start: int, stop: int) -> float:
 
 def evaluation_seconds(run: Run) -> float:
     """What a run costs beside the held-out rows: its evaluation, or all of a baseline."""
-    settings, rows = run.settings, sum(run.layout.site_rows)
+    settings, rows = run.settings, run.layout.real_rows
     if settings.strategy in ("pooled-logistic", "site-prevalence"):
         return SECONDS_PER_RUN + rows * SECONDS_PER_BOOSTED_ROW / 20
     if settings.strategy == "pooled-boosting":
@@ -75,7 +76,7 @@ def run_seconds(run: Run) -> float:
 
 def run_bytes(run: Run, features: int) -> int:
     """The memory that a run holds on the workers, beside the data that all runs share."""
-    rows, weights = sum(run.layout.site_rows), 4 * run.model.size
+    rows, weights = run.layout.real_rows, 4 * run.model.size
     own_copies = 0.3 + (run.settings.preprocessing == "site") + 2 * bool(run.settings.resample)
     held = rows * (24 + 4 * features * own_copies) + weights * (20 + 10 * len(run.layout.sites))
     held += run.settings.rounds * BYTES_PER_ROUND

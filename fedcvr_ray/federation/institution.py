@@ -26,7 +26,7 @@ class ShardWork:
         self, run: Run, shard: Shard, clients: SiteClients, memory: Floats | None = None
     ) -> None:
         self.run, self.shard, self.clients = run, shard, clients
-        self.plan = LocalPlan.from_settings(run.settings)
+        self.plan = LocalPlan.from_settings(run.settings, run.layout.seed)
         self.trainer: Trainer = run.model.trainer(self.plan)
         self.sizes = run.layout.sizes
         self.chunk = max(1, CHUNK_BYTES // (4 * run.model.size))

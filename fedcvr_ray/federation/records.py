@@ -103,6 +103,7 @@ def _summary(run: Run) -> dict[str, Any]:
         "privacy_note": guarantee.note,
         **dict.fromkeys([*METRICS, *CALIBRATION]),
         "training_rows": run.layout.training_rows,
+        "training_patients": run.layout.training_patients,
         "test_rows": None,
         "local_steps_total": None,
         "bytes_sent": None,

@@ -39,7 +39,7 @@ class Run:
     @cached_property
     def total_weight(self) -> int:
         by_rows = self.settings.weighting == "rows"
-        return self.layout.training_rows if by_rows else self.layout.clients
+        return self.layout.training_patients if by_rows else self.layout.clients
 
     @cached_property
     def participation(self) -> float:

@@ -46,7 +46,7 @@ class Server:
 
     def first_state(self) -> ServerState:
         run = self.run
-        weights, zeros = run.model.initial_weights(run.settings.seed), np.zeros(run.model.size)
+        weights, zeros = run.model.initial_weights(run.layout.seed), np.zeros(run.model.size)
         with self.user_errors():
             optimiser = self.strategy.init(weights[: run.model.trainable].astype(np.float64))
         control = zeros if run.control_variates else None
@@ -59,7 +59,9 @@ class Server:
         clients = asked = run.mechanism.cohort(round_number)
         if run.settings.client_dropout:
             # Luck goes by place in the cohort, so it must be as secret as the cohort is.
-            luck = stream(run.mechanism.key, "client dropout", round_number).random(len(clients))
+            luck = stream(run.mechanism.schedule.key, "client dropout", round_number).random(
+                len(clients)
+            )
             clients = clients[luck >= run.settings.client_dropout]
         control = None if state.control is None else state.control.astype(np.float32)
         request = Request(run.run_id, round_number, state.weights, clients, state.clip, control)

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedcvr_ray.arrays import Integers
 from fedcvr_ray.errors import InputError
-from fedcvr_ray.privacy.conditions import Breach, breaches
+from fedcvr_ray.privacy.conditions import Breach, DataFacts, breaches
 from fedcvr_ray.privacy.guarantee import Guarantee
 from fedcvr_ray.privacy.mechanisms import (
     FIRST_ADAPTIVE_CLIP,
@@ -18,33 +18,32 @@ from fedcvr_ray.privacy.mechanisms import (
 )
 from fedcvr_ray.privacy.sampling import Batches, Schedule
 from fedcvr_ray.settings import BASELINES, Settings
+from fedcvr_ray.streams import derive_key
+
+
+def public_key(seed: int) -> bytes:
+    """The key of a benchmark's noise, and of whatever need not be secret."""
+    return derive_key("public privacy key", seed)
 
 
 def plan_privacy(
     settings: Settings,
     sizes: Integers,
     key: bytes,
+    seed: int,
+    data: DataFacts,
     *,
-    scaling_is_public: bool,
     control_variates: bool,
-    real_rows: int,
-    whole_sites: bool = False,
+    real_patients: int,
 ) -> tuple[Mechanism, Guarantee]:
-    """`sizes` holds each client's rows. `whole_sites` says that each site is a single client."""
-    found = list(
-        breaches(
-            settings,
-            whole_sites=whole_sites,
-            scaling_is_public=scaling_is_public,
-            control_variates=control_variates,
-        )
-    )
+    """`sizes` holds each client's patients, from the roster."""
+    found = list(breaches(settings, data, control_variates=control_variates))
     fatal = [breach for breach in found if not breach.patient_only]
     _refuse("epsilon", settings.epsilon, fatal)
     _refuse("epsilon_patient", settings.epsilon_patient, found)
 
-    delta = settings.delta or min(1e-5, 0.1 / max(real_rows, int(sizes.sum())))
-    mechanism = _build(settings, len(sizes), key, control_variates)
+    delta = settings.delta or min(1e-5, 0.1 / max(real_patients, int(sizes.sum())))
+    mechanism = _build(settings, len(sizes), key, seed, control_variates)
     if fatal or not isinstance(mechanism, Private):
         never = np.broadcast_to(math.inf, settings.rounds)
         note = _note("No guarantee", fatal)
@@ -62,17 +61,21 @@ def plan_privacy(
         delta=delta,
         epsilon=ledger.epsilon(replace=False),
         epsilon_patient=math.inf if found else ledger.epsilon(replace=True),
-        unit=mechanism.unit,
+        unit="patient" if data.by_patient and mechanism.unit == "record" else mechanism.unit,
         note=_note("No guarantee for a patient", found),
         epsilon_by_round=ledger.epsilon_by_round(turns),
         ledger=ledger,
     )
 
 
-def _build(settings: Settings, clients: int, key: bytes, control_variates: bool) -> Mechanism:
+def _build(
+    settings: Settings, clients: int, key: bytes, seed: int, control_variates: bool
+) -> Mechanism:
     """The mechanism, with σ at 0 if it is still to be calibrated."""
     rate = settings.participation or min(1.0, (settings.clients_per_round or clients) / clients)
-    schedule = Schedule(key, clients, rate, settings.rounds)
+    # Only `central` keeps its cohorts secret. Elsewhere the schedule decides σ, and is public.
+    secret = settings.mechanism == "central"
+    schedule = Schedule(key if secret else public_key(seed), clients, rate, settings.rounds)
     if settings.strategy in BASELINES or (settings.sigma == 0 and not settings.clip_without_noise):
         return Mechanism(schedule=schedule, key=key)
     if settings.clip is None:

@@ -11,8 +11,16 @@ from fedcvr_ray.settings import BASELINES
 _NEIGHBOURS = {
     "local": "one client's data against none (it then sends noise alone)",
     "central": "one client, added or removed",
-    "record": "one training row, added or removed",
+    "record": "one patient, added or removed",
 }
+_ROSTER = (
+    "Who is a patient at which site is taken to be public, and decides all sizes, rates and "
+    "denominators; the guarantee covers everything in a patient's rows."
+)
+_NOMINAL = (
+    "This ε is nominal: it takes the split, the partition and each site's scaling as given, and "
+    "sizes, rates and step counts as public."
+)
 _OUTSIDE = (
     "The guarantee covers the weights of this one run; runs on the same rows compose. "
     "Hyperparameter tuning, evaluation metrics, tuned thresholds and training diagnostics lie "
@@ -63,14 +71,14 @@ def _training(row: Mapping[str, Any]) -> str:
             "their sum and divided it by the expected number of clients."
         )
     batch_rate = _number(row, "sampling_rate")
-    batches = f"{batch_rate:g}" if batch_rate else f"min(1, {row['batch_size']:.0f}/rows)"
+    batches = f"{batch_rate:g}" if batch_rate else f"min(1, {row['batch_size']:.0f}/patients)"
     unit = "step" if _number(row, "local_steps") else "epoch"
     count = row[f"local_{unit}s"]
     varies = row.get("privacy_target") != "sigma" and (not batch_rate or rate < 1)
     return (
         f"{opening} Clients ran DP-SGD for {count:,.0f} {unit if count == 1 else unit + 's'} a "
-        f"round on Poisson batches at rate {batches}, clipping each row's gradient to {bound} and "
-        f"adding {noise} to each batch's sum, so nobody is trusted."
+        f"round on Poisson batches at rate {batches}, clipping each patient's gradient to "
+        f"{bound} and adding {noise} to each batch's sum, so nobody is trusted."
         + " Each client's σ was calibrated to its own rate and steps; that is the largest."
         * varies
     )
@@ -78,17 +86,21 @@ def _training(row: Mapping[str, Any]) -> str:
 
 def _guarantee(row: Mapping[str, Any]) -> str:
     if math.isinf(row["epsilon_patient"]):
-        patient = f"The clients and their rows are synthetic. {row['privacy_note']}"
+        patient = row["privacy_note"]
     else:
         patient = (
-            f"When one patient's row is replaced by another, ε = "
+            f"When one patient's rows are replaced by others, ε = "
             f"{format_epsilon(row['epsilon_patient'])} at the same δ."
         )
     text = (
         f"The weights are (ε = {format_epsilon(row['epsilon'])}, δ = {format_delta(row['delta'])})-"
-        f"differentially private for {_NEIGHBOURS[row['mechanism']]}. {patient} Neighbouring data "
-        "sets differ after the split and the partition; sizes, rates and step counts are public."
+        f"differentially private for {_NEIGHBOURS[row['mechanism']]}. {patient} "
     )
+    # A run of format 1 has no such column, and its split read the labels.
+    if _number(row, "benchmark_data") != 0:
+        text += _NOMINAL
+    else:
+        text += _ROSTER
     if row["mechanism"] != "record":
         text += " Where an institution is divided into clients, ε is one client's and not its own."
     return text

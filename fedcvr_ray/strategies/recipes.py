@@ -143,3 +143,12 @@ BUILT_IN: dict[str, type[Strategy]] = {
     "fedadagrad": FedAdagrad,
     "fedcvr": FedCVR,
 }
+
+
+def equals_fedavg(strategy: str, *, one_step: bool, plain_mean_of_all: bool) -> bool:
+    """Whether a built-in strategy only repeats FedAvg's run.
+
+    FedProx's term is zero at a client's first step. After one step each, SCAFFOLD's corrections
+    cancel in the mean, if every client answers and no update is clipped.
+    """
+    return one_step and (strategy == "fedprox" or (strategy == "scaffold" and plain_mean_of_all))

@@ -8,6 +8,10 @@ GENERAL: dict[str, Any] = {name: declared.default for name, declared in DECLARED
     "heterogeneity": 1.0
 }
 
+BY_SITES: dict[str, dict[str, Any]] = {
+    "flamby": {"split": "flamby", "preprocessing": "flamby"},
+}
+
 BY_STRATEGY: dict[str, dict[str, Any]] = {
     "scaffold": {"client_optimizer": "sgd", "client_lr": 0.01},
 }

@@ -100,6 +100,18 @@ class StudyPlan:
         waiting = {slot.trials[0].run_id: slot.final for slot in self.slots if not slot.decided}
         return [self.planned(identity) for identity in waiting.values()]
 
+    def warnings(self) -> list[str]:
+        """What the user should hear before the runs are made."""
+        repeats = [
+            f"{slot.final.asked.strategy} with one local step a round is the same as "
+            f"{slot.final.settings.strategy}, so their run is made and counted once. "
+            "Raise local_steps to tell them apart."
+            for slot in self.slots
+            if slot.final.asked != slot.final.settings
+        ]
+        about_data = [line for each in self.planner.datasets for line in each.warnings]
+        return list(dict.fromkeys(about_data + repeats))
+
     def run_ids(self) -> set[str]:
         """All that the study is known to use, candidates included."""
         finals = {slot.final.run_id for slot in self.slots if slot.decided}
@@ -125,9 +137,12 @@ class StudyPlan:
         return Manifest(info, list(cells.values()), entries)
 
     def _entry(self, slot: Slot) -> Entry | None:
-        values = slot.final.settings.flat()
+        values = slot.final.asked.flat()
         named = {*SOURCE_SETTINGS, "site_column", "validation_share"}
         named |= {"search_metric", "report_metric"}
+        named |= {
+            name for name, value in slot.final.settings.flat().items() if value != values[name]
+        }
         labels = {name: values[name] for name in named - unused_settings(values)} | {
             "arm": slot.cell.arm,
             "cell": slot.cell.cell_id,

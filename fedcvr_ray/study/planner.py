@@ -10,8 +10,10 @@ from fedcvr_ray.datasets.loading import load_dataset
 from fedcvr_ray.datasets.sites import Dataset
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.federation.run import Run
-from fedcvr_ray.privacy.planning import plan_privacy
+from fedcvr_ray.privacy.conditions import DataFacts
+from fedcvr_ray.privacy.planning import plan_privacy, public_key
 from fedcvr_ray.settings import Settings
+from fedcvr_ray.strategies.recipes import equals_fedavg
 from fedcvr_ray.streams import derive_key
 from fedcvr_ray.study.sources import Sources
 from fedcvr_ray.training.model import Model, build_model
@@ -28,6 +30,8 @@ class Identity(NamedTuple):
     validating: bool
     layout: Layout
     key: bytes
+    asked: Settings
+    """`settings`, unless they name a strategy whose run is FedAvg's own."""
 
 
 class Planner:
@@ -59,11 +63,14 @@ class Planner:
         layout = plan_layout(dataset, settings, validating)
         benchmark = dataset.public if settings.benchmark_data is None else settings.benchmark_data
         settings = replace(settings, clients=layout.clients, benchmark_data=benchmark)
+        asked = settings
+        if _repeats_fedavg(settings, layout):
+            settings = replace(settings, strategy="fedavg", mu=None)
         determining = settings.flat() | {
             "sites": dataset.digest,
             "schema": None,
             "site_column": None,
-            "model": self._digest("model", settings.model),
+            "model": self._model(settings, len(dataset.feature_names)).digest,
             "strategy": self._digest("strategy", settings.strategy),
             "search_metric": None,
             "report_metric": None,
@@ -73,14 +80,14 @@ class Planner:
         present = {name: value for name, value in determining.items() if value is not None}
         description = json.dumps([RESULTS_VERSION, present], sort_keys=True)
         if benchmark or settings.sigma == 0:
-            key = derive_key("public privacy key", settings.seed)
+            key = public_key(layout.seed)
         else:
             key = derive_key(self.secret, description)
         run_id = hashlib.sha256(description.encode() + derive_key(key, "run id")).hexdigest()[:16]
-        return Identity(run_id, settings, validating, layout, key)
+        return Identity(run_id, settings, validating, layout, key, asked)
 
     def plan(self, identity: Identity) -> Run:
-        run_id, settings, validating, layout, key = identity
+        run_id, settings, validating, layout, key, _ = identity
         dataset, strategy = self.dataset(settings), self.sources.strategy(settings.strategy)
         model = self._model(settings, len(dataset.feature_names))
         if strategy:
@@ -89,10 +96,16 @@ class Planner:
             settings,
             layout.sizes,
             key,
-            scaling_is_public=dataset.scaling_is_public,
+            layout.seed,
+            DataFacts(
+                whole_sites=layout.clients == len(layout.sites),
+                public_schema=dataset.schema.public,
+                by_patient=dataset.schema.patient is not None,
+                patient_at_two_sites=any(site.also_elsewhere is not None for site in dataset.sites),
+                repeating_identifier=dataset.repeating_identifier,
+            ),
             control_variates=bool(strategy and strategy.control_variates),
-            whole_sites=layout.clients == len(layout.sites),
-            real_rows=sum(layout.site_rows),
+            real_patients=int(layout.site_patients.sum()),
         )
         if settings.measure_snr and (
             settings.mechanism == "record" or mechanism.noises_each_client
@@ -111,9 +124,27 @@ class Planner:
         return code.digest if code else label
 
     def _model(self, settings: Settings, features: int) -> Model:
-        # Checking a user's module takes a trial step, so it is done once for all seeds.
-        key = (features, repr(replace(settings, seed=0, split_seed=0)))
+        # Checking a user's module takes a trial step, so it is done once for all runs like this.
+        key = (features, settings.model, settings.init, settings.clip and settings.mechanism)
         if key not in self._models:
             code = self.sources.code("model", settings.model)
             self._models[key] = build_model(settings, features, code)
         return self._models[key]
+
+
+def _repeats_fedavg(settings: Settings, layout: Layout) -> bool:
+    by_row = settings.clip is not None and settings.mechanism == "record"
+    if by_row and settings.sampling_rate is not None:
+        one_batch = settings.sampling_rate == 1
+    else:
+        known_sizes = by_row or (layout.training_rows == layout.training_patients)
+        one_batch = known_sizes and not settings.resample
+        one_batch = one_batch and layout.sizes.max() <= settings.batch_size
+    cohort = settings.clients_per_round or layout.clients * (settings.participation or 1)
+    return equals_fedavg(
+        settings.strategy,
+        one_step=settings.local_steps == 1 or (settings.local_epochs == 1 and bool(one_batch)),
+        plain_mean_of_all=cohort >= layout.clients
+        and not settings.client_dropout
+        and (by_row or settings.clip is None),
+    )

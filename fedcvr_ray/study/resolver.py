@@ -6,7 +6,7 @@ from typing import Any, get_args
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.settings import DECLARED, NOISE_SETTINGS, Settings, unused_settings
 from fedcvr_ray.strategies.choice import STRATEGY_SETTINGS
-from fedcvr_ray.study.defaults import BY_MECHANISM, BY_STRATEGY, GENERAL, SERVER_LR
+from fedcvr_ray.study.defaults import BY_MECHANISM, BY_SITES, BY_STRATEGY, GENERAL, SERVER_LR
 from fedcvr_ray.study.sources import Sources
 from fedcvr_ray.study.study import rivals
 
@@ -35,7 +35,8 @@ def resolve(given: Mapping[str, Any], sources: Sources) -> Settings:
         by_mechanism.pop("sampling_rate", None)
 
     values = dict(GENERAL)
-    for level in (own, BY_STRATEGY.get(strategy, {}), by_mechanism, chosen):
+    by_sites = BY_SITES.get(chosen.get("sites", ""), {})
+    for level in (by_sites, own, BY_STRATEGY.get(strategy, {}), by_mechanism, chosen):
         values |= dict.fromkeys(rivals(level)) | dict(level)
     if choice is None and values["sigma"]:
         values["sigma"] = 0.0  # Baselines are not private: one run serves every noise level.

@@ -64,6 +64,10 @@ class DenseModel:
         return self.size
 
     @property
+    def digest(self) -> str:
+        return "-".join(map(str, self.widths))
+
+    @property
     def row_flops(self) -> float:
         # Three products for each layer, but the first passes no gradient back.
         return 6.0 * self.size - 2.0 * (self.widths[0] + 1) * self.widths[1]

@@ -27,6 +27,10 @@ class Model(Protocol):
         """How many leading entries are parameters. The rest are buffers, which are averaged."""
 
     @property
+    def digest(self) -> str:
+        """What stands for the model in a run's id."""
+
+    @property
     def row_flops(self) -> float:
         """The cost of training on one row once, for estimates of time."""
 

@@ -29,7 +29,7 @@ class LocalPlan:
     seed: int = 42
 
     @classmethod
-    def from_settings(cls, settings: "Settings") -> "LocalPlan":
+    def from_settings(cls, settings: "Settings", seed: int) -> "LocalPlan":
         return cls(
             optimizer=settings.client_optimizer,
             lr=settings.client_lr,
@@ -39,7 +39,7 @@ class LocalPlan:
             dropout=settings.dropout or 0.0,
             positive_weight=settings.positive_weight,
             mu=settings.mu or 0.0,
-            seed=settings.seed,
+            seed=seed,
         )
 
     def steps(self, sizes: Integers) -> Integers:
@@ -52,7 +52,7 @@ class LocalPlan:
 
 @dataclass(frozen=True)
 class PrivateSteps:
-    """DP-SGD for each client: Poisson batches, each row's gradient clipped, noise on each step."""
+    """DP-SGD: Poisson batches of patients, each one's gradient clipped, noise."""
 
     key: bytes = field(repr=False)
     clip: float

@@ -25,6 +25,12 @@ class UserModel:
     trainable: int
     size: int
     """Equals `trainable` under a privacy mechanism, whose noise must not reach the constants."""
+    built: str
+    """A hash of the module's layers and first weights."""
+
+    @property
+    def digest(self) -> str:
+        return self.code.digest + self.built
 
     @classmethod
     def inspect(cls, code: UserCode, features: int, settings: Settings) -> "UserModel":

@@ -25,6 +25,8 @@ def run_study(study: Study) -> Tables:
     """Stores nothing, and on a user's own data draws a fresh secret. A failed run raises."""
     store = MemoryStore()
     plan = StudyPlan(study, store, read_secret(None))
+    for warning in plan.warnings():
+        print(f"Warning: {warning}", file=sys.stderr)
     compile_once()
     _execute(plan.missing_candidates(), plan)
     plan.decide()

@@ -54,7 +54,7 @@ class Sweep:
         if self.expected and self.own_ray:
             features = {each.digest: len(each.feature_names) for each in datasets}
             fit(self.expected, features, self.machine, options.actors)
-        for warning in dict.fromkeys(line for each in datasets for line in each.warnings):
+        for warning in plan.warnings():
             print(f"Warning: {warning}", file=sys.stderr)
 
     def complete(self) -> Outcome:

@@ -37,9 +37,9 @@ def pooled_rows(dataset, settings):
     return map(np.concatenate, zip(*training_rows(dataset, settings).values(), strict=True))
 
 
-def descend(features, labels):
+def descend(features, labels, seed=DESCENT.seed):
     inputs = np.c_[features, np.ones(len(labels))]
-    weights = build_model(DESCENT, 13, None).initial_weights(42).astype(float)
+    weights = build_model(DESCENT, 13, None).initial_weights(seed).astype(float)
     for _ in range(6):
         weights -= (
             0.5 * inputs.T @ ((expit(inputs @ weights) - labels) * (1 + labels)) / len(labels)
@@ -60,7 +60,7 @@ def test_a_site_uses_its_own_model_or_the_mean_risk_of_the_others(dataset, strat
     settings = replace(DESCENT, strategy=strategy, holdout=holdout)
     test, risks = held_out(dataset, settings, False), {}
     for site, (features, labels) in training_rows(dataset, settings).items():
-        weights = descend(features, labels)
+        weights = descend(features, labels, settings.training_seed(False))
         risks[site] = expit(test.features @ weights[:-1] + weights[-1])
         if strategy == "site-prevalence":
             risks[site][:] = np.average(labels, weights=1 + labels)

@@ -15,6 +15,8 @@ from fedcvr_ray.datasets.held_out import held_out, site_training_rows
 from fedcvr_ray.datasets.loading import load_dataset
 from fedcvr_ray.datasets.synthetic_sites import best_possible_auc, true_risk
 from fedcvr_ray.settings import Settings
+from fedcvr_ray.study.resolver import resolve
+from fedcvr_ray.study.sources import Sources
 
 # Rows, positives, empty cells, sum of all cells, training rows
 FACTS = {
@@ -35,11 +37,11 @@ FRAMINGHAM = {"male": "sex", "sysBP": "trestbps", "totChol": "chol", "diabetes":
 def test_the_files_hold_the_published_figures(five, bundled_frame):
     layout = plan_layout(five, Settings(), False)
     assert layout.sites == tuple(FACTS)
-    for site, training in zip(five.sites, layout.site_rows, strict=True):
+    for site, training in zip(five.sites, layout.site_patients, strict=True):
         cells = bundled_frame(site.name).to_numpy()
         found = (len(cells), site.labels.sum(), np.isnan(cells).sum(), np.nansum(cells), training)
         assert found == pytest.approx(FACTS[site.name], rel=1e-12)
-    assert five.public and five.scaling_is_public and not five.warnings
+    assert five.public and not five.warnings
     assert "Detrano" in five.credits[1]
 
 
@@ -52,7 +54,7 @@ def test_fixed_preprocessing_is_the_formula(five, bundled_frame):
 
 
 def test_site_preprocessing_matches_scikit_learn(five, bundled_frame):
-    settings = Settings(preprocessing="site", split_seed=42)
+    settings = Settings(split="stratified", preprocessing="site", split_seed=42)
     held = held_out(five, settings, False)
     for i, site in enumerate(five.sites):
         frame = bundled_frame(site.name).rename(columns=FRAMINGHAM | {"heartRate": "thalach"})
@@ -68,11 +70,14 @@ def test_site_preprocessing_matches_scikit_learn(five, bundled_frame):
 
 @pytest.mark.parametrize("seed", [1, 42])
 def test_flamby_keeps_its_own_split_and_scaling(seed, bundled_frame):
-    dataset, settings = load_dataset("flamby"), Settings(split_seed=seed)
+    dataset, settings = (
+        load_dataset("flamby"),
+        resolve({"sites": "flamby", "seed": seed}, Sources()),
+    )
     held = held_out(dataset, settings, False)
-    assert plan_layout(dataset, settings, False).site_rows.tolist() == [199, 172, 30, 85]
+    assert plan_layout(dataset, settings, False).site_patients.tolist() == [199, 172, 30, 85]
     assert np.diff(held.bounds).tolist() == [104, 89, 16, 45]
-    assert dataset.public and not dataset.scaling_is_public
+    assert dataset.public
     frames = {site.name: bundled_frame(site.name) for site in dataset.sites}
     rows = pd.concat(frames).drop(columns=["slope", "ca", "thal"]).dropna()
     rows = pd.get_dummies(rows, columns=["cp", "restecg"], drop_first=True).astype(float)

@@ -32,7 +32,7 @@ def test_each_row_is_in_one_client_and_none_is_empty(five, count, partition, alp
     run = Settings(clients=count, partition=partition, alpha=alpha, split_seed=1)
     layout = plan_layout(five, run, False)
     assert layout.clients == count == len(layout.sizes)
-    assert abs(np.diff(layout.bounds) - count * layout.site_rows / 4125).max() < 4
+    assert abs(np.diff(layout.bounds) - count * layout.site_patients / 4125).max() < 4
     for i, site in enumerate(five.sites):
         rows = everyone(layout, SiteClients(site, five.schema, run, layout, False), i)
         owned = [rows.index[a : a + n] for a, n in zip(rows.starts, rows.sizes, strict=True)]

@@ -99,7 +99,7 @@ def test_a_draft_scales_the_breast_cancer_data(public, tmp_path):
     assert features.shape == (569, 30) and not dataset.warnings
     assert abs(features.mean(axis=0)).max() < 0.6 and abs(features.std(axis=0) - 1).max() < 0.5
     assert sum(site.labels.sum() for site in dataset.sites) == frame.target.sum()
-    assert dataset.scaling_is_public == public
+    assert dataset.schema.public == public
     with pytest.raises(InputError, match="new file"):
         fedcvr_data("schema", tmp_path, "--out", out)
 

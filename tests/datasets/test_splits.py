@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sklearn.model_selection import train_test_split
 
 from fedcvr_ray.datasets.held_out import held_out, site_training_rows
-from fedcvr_ray.datasets.splits import count_training_rows, split_site, stratified_split
+from fedcvr_ray.datasets.splits import count_split, split_site, stratified_split
 from fedcvr_ray.settings import Settings
 
 
@@ -37,11 +37,11 @@ def test_rare_and_missing_classes_are_split(labels):
 
 
 def test_validation_comes_from_the_training_rows(five):
-    run = Settings(split_seed=3, validation_share=0.25)
+    run = Settings(split="stratified", split_seed=3, validation_share=0.25)
     for site in five.sites:
         outer, inner = split_site(site, run, False), split_site(site, run, True)
         assert sorted([*inner.training, *inner.held_out]) == sorted(outer.training)
-        assert len(inner.training) == count_training_rows(site, run, True)
+        assert len(inner.training) == count_split(site, run, True)[0]
         assert abs(site.labels[inner.held_out].mean() - site.labels.mean()) < 0.04
 
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from fedcvr_ray.privacy.conditions import DataFacts
 from fedcvr_ray.privacy.planning import plan_privacy
 from fedcvr_ray.settings import Settings
 
@@ -11,7 +12,8 @@ SITE_ROWS = (3390, 242, 235, 98, 160)
 def plan():
     """Plans from a few settings, resolved as a study would resolve them."""
 
-    def planned(sizes=SITE_ROWS, key=b"k" * 16, public=True, whole_sites=True, **given):
+    def planned(sizes=SITE_ROWS, key=b"k" * 16, seed=0, **given):
+        data = DataFacts(**{name: given.pop(name) for name in DataFacts._fields if name in given})
         if {"epsilon", "epsilon_patient"} & given.keys():
             given["sigma"] = None
         if given.get("mechanism") == "central":
@@ -24,10 +26,10 @@ def plan():
             Settings(clients=len(sizes), **given),
             np.asarray(sizes),
             key,
-            scaling_is_public=public,
+            seed,
+            data,
             control_variates=given.get("strategy") == "scaffold",
-            real_rows=4125,
-            whole_sites=whole_sites,
+            real_patients=4125,
         )
 
     return planned

@@ -70,10 +70,10 @@ def test_a_sampled_calibration_takes_few_calls_to_the_accountant(epsilon):
 def test_an_unsampled_plan_imports_nothing_heavy():
     code = (
         "import sys, numpy as np; from fedcvr_ray.settings import Settings;"
-        "from fedcvr_ray.privacy.planning import plan_privacy;"
+        "from fedcvr_ray.privacy.planning import plan_privacy, DataFacts;"
         "assert 'scipy' not in sys.modules;"
-        "plan_privacy(Settings(sigma=0.8), np.ones(5, int), b'k', scaling_is_public=True,"
-        " control_variates=False, real_rows=5);"
+        "plan_privacy(Settings(sigma=0.8), np.ones(5, int), b'k', 0, DataFacts(),"
+        " control_variates=False, real_patients=5);"
         "assert not {'dp_accounting', 'scipy.stats', 'numba'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

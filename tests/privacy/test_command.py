@@ -54,7 +54,10 @@ def test_the_text_has_the_figures_and_the_paragraph(capsys):
     ("flags", "reason"),
     [
         ("", "noise level"),
-        ("--mechanism record --epsilon 1 --preprocessing site", "site preprocessing"),
+        (
+            "--mechanism record --epsilon 1 --preprocessing site --benchmark-data false",
+            "site preprocessing",
+        ),
         ("--mechanism local --epsilon 1e12", "cannot be reached"),
     ],
 )

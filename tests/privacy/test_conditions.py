@@ -10,6 +10,8 @@ from fedcvr_ray.privacy.statement import methods_paragraph
 from fedcvr_ray.settings import Settings
 
 ALL = ("local", "central", "record")
+BY_CLIENT = ("local", "central")
+DIVIDED, PUBLIC = {"whole_sites": False}, {"benchmark_data": True}
 SMOTE = {"resample": "smote-tomek"}
 
 # Settings; the mechanisms whose epsilon holds; those whose epsilon_patient holds.
@@ -21,8 +23,18 @@ PAIRINGS = [
     ({"strategy": "scaffold"}, ("local", "record"), ("local", "record")),
     ({"preprocessing": "site"}, ("local", "central"), ("local", "central")),
     ({"preprocessing": "site", "whole_sites": False}, (), ()),
-    ({"public": False}, (), ()),
-    ({"sites": "flamby", "public": False}, ("local", "central"), ("local", "central")),
+    ({"public_schema": False}, (), ()),
+    ({"split": "stratified"}, BY_CLIENT, BY_CLIENT),
+    ({"split": "flamby", "preprocessing": "flamby"}, BY_CLIENT, BY_CLIENT),
+    ({"split": "stratified"} | DIVIDED, (), ()),
+    ({"partition": "label"} | DIVIDED, (), ()),
+    ({"partition": "feature"} | DIVIDED, (), ()),
+    ({"partition": "quantity", "by_patient": True} | DIVIDED, ALL, ALL),
+    (PUBLIC | DIVIDED | {"partition": "label", "split": "stratified"}, ALL, ALL),
+    (PUBLIC | {"split": "flamby", "preprocessing": "flamby", "public_schema": False}, ALL, ALL),
+    ({"patient_at_two_sites": True}, BY_CLIENT, ()),
+    (PUBLIC | {"repeating_identifier": "mrn"}, BY_CLIENT, ()),
+    ({"by_patient": True, "strategy": "scaffold"}, ("record",), ("record",)),
     (SMOTE, ("local", "central"), ("local", "central")),
     (SMOTE | {"strategy": "scaffold"}, (), ()),
     (SMOTE | {"strategy": "scaffold", "local_steps": 3}, ("local",), ("local",)),

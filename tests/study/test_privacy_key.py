@@ -39,3 +39,51 @@ def test_run_draws_fresh_noise_on_own_data_and_repeats_without_noise(own):
 
     assert weights(1) != weights(1)
     assert weights(0) == weights(0)
+
+
+def identities(**settings):
+    plan = StudyPlan(study_from(settings, {}), MemoryStore(), b"one")
+    return [each for slot in plan.slots for each in (*slot.trials[:1], slot.final)]
+
+
+@pytest.mark.parametrize(
+    ("swept", "count"),
+    [
+        ({"split_seed": [1, 2, 3, 42]}, 4),
+        ({"holdout": "each"}, 5),
+        ({"search": {"server_lr": [0.1, 1]}}, 2),
+        ({"threshold": "tuned", "seed": [1, 2]}, 4),
+    ],
+)
+def test_replicates_share_no_noise_or_start_and_rivals_share_both(swept, count):
+    runs = identities(sigma=1, strategy=["fedavg", "fedcvr"], **swept)
+    assert len(runs) == 2 * count
+    assert len({run.key for run in runs}) == len({run.layout.seed for run in runs}) == count
+
+
+def test_benchmark_data_decides_whether_the_seed_gives_the_noise(own):
+    assert keys(b"one", sites=own, sigma=1, benchmark_data=True) == keys(b"two", sigma=1)
+    assert keys(b"one", sigma=1, benchmark_data=False) != keys(
+        b"two", sigma=1, benchmark_data=False
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "distinct"),
+    [
+        ({"local_steps": 1}, 1),
+        ({"local_epochs": 1, "batch_size": 4000}, 1),
+        ({"mechanism": "record", "sigma": 1}, 1),
+        ({"local_steps": 1, "participation": 0.5}, 2),
+        ({"local_steps": 1, "sigma": 1}, 2),
+        ({"local_steps": 2}, 3),
+    ],
+)
+def test_a_strategy_that_repeats_fedavg_shares_its_run(settings, distinct):
+    strategies = {"strategy": ["fedavg", "fedprox", "scaffold"], "client_optimizer": "sgd"}
+    study = study_from(settings | strategies | {"client_lr": 0.1}, {})
+    plan = StudyPlan(study, MemoryStore(), b"one")
+    assert len(plan.missing_runs()) == distinct
+    assert len(plan.warnings()) == 3 - distinct
+    labels = [entry.labels["strategy"] for entry in plan.manifest().entries]
+    assert labels == strategies["strategy"]

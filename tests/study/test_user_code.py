@@ -107,3 +107,29 @@ def test_a_late_error_shows_the_users_line(tmp_path):
     late = HALVED.replace("rounds + 1", "rounds + 1 + 0 // (2 - rounds)")
     with pytest.raises(FedCVRError, match=r"line 12: .* ZeroDivisionError"):
         row(strategy=saved(tmp_path, late))
+
+
+@pytest.mark.parametrize("line", ["nn.Linear(features, number)", "nn.Linear(features, 4)"])
+def test_a_module_that_reads_another_file_is_run_again_when_that_changes(tmp_path, line):
+    side = tmp_path / "number.txt"
+    (tmp_path / "net.py").write_text(f"""
+from pathlib import Path
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self, features):
+        super().__init__()
+        self.number = number = int(Path({str(side)!r}).read_text())
+        self.layer = {line}
+
+    def forward(self, rows):
+        return self.layer(rows).mean(1) / self.number
+""")
+
+    def run_id(number):
+        side.write_text(str(number))
+        return fedcvr_ray.run(model=f"{tmp_path}/net.py:Net", rounds=1, local_steps=1).runs.run_id[
+            0
+        ]
+
+    assert run_id(2) == run_id(2) != run_id(3)

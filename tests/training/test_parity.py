@@ -1,6 +1,7 @@
 """The kernel against torch. test_targets.py runs this file again for other CPUs."""
 
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
+from fedcvr_ray.settings import Settings
 from fedcvr_ray.training.dense import DenseModel
+from fedcvr_ray.training.model import build_model
+from fedcvr_ray.training.modules import gradients
 from fedcvr_ray.training.noise import WORDS, Moment, poisson_batch, step_keys
 from fedcvr_ray.training.plan import LocalPlan, PrivateSteps
 
@@ -85,6 +89,47 @@ def test_clipped_gradients_with_dropout(make_rows, make_weights, autograd, width
         total += gradient * min(1, 2 / np.linalg.norm(gradient))
         clipped += np.linalg.norm(gradient) > 2
     assert_allclose(results.updates[0], -total / (rate * size), rtol=0, atol=1e-5)
+    assert (results.seen[0], results.clipped[0]) == (count, clipped)
+
+
+TORCH_TWIN = """
+def Net(features):
+    return nn.Sequential(nn.Linear(features, 9), nn.ReLU(), nn.Linear(9, 1))
+"""
+
+
+@pytest.mark.parametrize("trainer", ["kernel", "torch"])
+@settings(max_examples=8)
+@given(st.lists(st.sampled_from([1, 1, 2, 5, 230]), min_size=2, max_size=12), st.floats(0.3, 1))
+def test_a_patients_rows_are_sampled_and_clipped_together(
+    make_rows, make_weights, user_code, trainer, counts, rate
+):
+    code = user_code(TORCH_TWIN) if trainer == "torch" else None
+    model = build_model(Settings(model="mlp-9", mechanism="record"), 6, code)
+    rows, weights, size = make_rows(6, sum(counts)), make_weights(model), len(counts) - 1
+    bounds = np.cumsum([0, *counts])
+    rows = replace(rows, starts=np.array([1]), sizes=np.array([size]), visits=bounds)
+    private = private_steps(1, clip=2.0, rate=rate)
+    with mock.patch.object(gradients, "_BLOCK_FLOATS", 100 * model.size):
+        results = model.trainer(ONE_STEP).train(weights, rows, np.array([3]), 2, None, private)
+
+    order, key = np.empty(size, np.int64), step_keys(private.key)[0]
+    count = poisson_batch(order, size, rate, key, Moment(2, 3, 0), np.empty(WORDS, np.uint32))
+    module = torch.nn.Sequential(torch.nn.Linear(6, 9), torch.nn.ReLU(), torch.nn.Linear(9, 1))
+
+    def flat(vector):
+        return np.concatenate([part.ravel() for part in model.state_dict(vector).values()])
+
+    torch.nn.utils.vector_to_parameters(torch.tensor(flat(weights)), module.parameters())
+    total, clipped = np.zeros(model.size), 0
+    for patient in 1 + order[:count]:
+        own = rows.index[bounds[patient] : bounds[patient + 1]]
+        logits = module(torch.tensor(rows.features[own]))[:, 0]
+        loss = torch.nn.BCEWithLogitsLoss(reduction="sum")(logits, torch.tensor(rows.labels[own]))
+        gradient = torch.cat([g.ravel() for g in torch.autograd.grad(loss, module.parameters())])
+        total += gradient.numpy() * min(1, 2 / gradient.norm().item())
+        clipped += gradient.norm().item() > 2
+    assert_allclose(flat(results.updates[0]), -total / (rate * size), rtol=0, atol=1e-5)
     assert (results.seen[0], results.clipped[0]) == (count, clipped)
 
 

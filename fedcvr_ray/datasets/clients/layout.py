@@ -1,6 +1,7 @@
-"""How many clients each site has, and how many rows each client. No label decides either."""
+"""How many clients each site has, and how many patients each client. The roster decides both."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -20,8 +21,10 @@ class Layout:
     """Site `i` of those that train owns the clients `bounds[i]:bounds[i + 1]`."""
 
     sites: tuple[str, ...]
-    site_rows: Integers
+    site_patients: Integers
     bounds: Integers
+    real_rows: int
+    """The training patients' rows. It depends on their visits, so no guarantee may rest on it."""
     rows_per_client: int | None = None
     size_alpha: float | None = None
     """The Dirichlet concentration of the clients' sizes; None makes a site's clients equal."""
@@ -32,21 +35,35 @@ class Layout:
         return int(self.bounds[-1])
 
     @property
-    def training_rows(self) -> int:
+    def training_patients(self) -> int:
         if self.rows_per_client:
             return self.clients * self.rows_per_client
-        return int(self.site_rows.sum())
+        return int(self.site_patients.sum())
+
+    @property
+    def training_rows(self) -> int:
+        return self.training_patients if self.rows_per_client else self.real_rows
 
     @property
     def sizes(self) -> Integers:
-        """Each client's rows, before any resampling."""
+        """Each client's patients, before any resampling."""
         if self.rows_per_client:
             return np.broadcast_to(np.int64(self.rows_per_client), self.clients)
+        return self._real_sizes
+
+    @cached_property
+    def _real_sizes(self) -> Integers:
+        if self.clients == len(self.sites):
+            return self.site_patients
         return np.concatenate([self.real_sizes(site) for site in range(len(self.sites))])
 
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        return {site: position for position, site in enumerate(self.sites)}
+
     def real_sizes(self, site: int) -> Integers:
-        """The sizes into which one site's real training rows are divided."""
-        rows, clients = self.site_rows[site], self.bounds[site + 1] - self.bounds[site]
+        """The sizes into which one site's real training patients are divided."""
+        rows, clients = self.site_patients[site], self.bounds[site + 1] - self.bounds[site]
         if self.size_alpha is None:
             return rows // clients + (np.arange(clients) < rows % clients)
         shares = stream(self.seed, "sizes", site).dirichlet(np.full(clients, self.size_alpha))
@@ -61,15 +78,10 @@ def concentration(settings: Settings) -> float:
 
 def plan_layout(dataset: Dataset, settings: Settings, validating: bool) -> Layout:
     _check_holdout([site.name for site in dataset.sites], settings.holdout)
-    sites = [site for site in dataset.sites if site.name != settings.holdout]
-    rows = np.array([splits.count_training_rows(site, settings, validating) for site in sites])
-    for site, count in zip(sites, rows, strict=True):
-        if count < 1:
-            fix = "Lower validation_share, or leave" if validating else "Leave"
-            raise InputError(
-                f"The site {site.name} has too few rows ({len(site.labels)}) to both train and "
-                f"hold some out. {fix} the site out."
-            )
+    counts = np.array([splits.count_split(site, settings, validating) for site in dataset.sites])
+    _check_split(dataset, settings, counts, validating)
+    sites = [site for site, count in zip(dataset.sites, counts[:, 0], strict=True) if count]
+    patients = counts[counts[:, 0] > 0, 0]
     clients = len(sites) if settings.clients is None else settings.clients
     if clients < len(sites):
         raise InputError(
@@ -83,20 +95,42 @@ def plan_layout(dataset: Dataset, settings: Settings, validating: bool) -> Layou
         )
     if settings.rows_per_client:
         _check_synthetic(settings, clients, settings.rows_per_client * len(dataset.feature_names))
-    elif clients > rows.sum():
+    elif clients > patients.sum():
         aside = " once validation rows are set aside" if validating else ""
+        unit = "rows" if sites[0].patients is None else "patients"
         raise InputError(
-            f"clients = {clients}, but the sites have {rows.sum():,} training rows{aside}. "
-            f"Use at most {rows.sum()}, or set rows_per_client to draw synthetic clients."
+            f"clients = {clients}, but the sites have {patients.sum():,} training {unit}{aside}. "
+            f"Use at most {patients.sum()}, or set rows_per_client to draw synthetic clients."
         )
     return Layout(
         tuple(site.name for site in sites),
-        rows,
-        np.cumsum([0, *_share_clients(clients, rows)]),
+        patients,
+        np.cumsum([0, *_share_clients(clients, patients)]),
+        int(counts[:, 1].sum()),
         settings.rows_per_client,
         concentration(settings) if settings.partition == "quantity" else None,
-        settings.seed,
+        settings.training_seed(validating),
     )
+
+
+def _check_split(dataset: Dataset, settings: Settings, counts: Integers, validating: bool) -> None:
+    """`counts` has a row of `splits.count_split` for each site."""
+    tested = [
+        count
+        for site, count in zip(dataset.sites, counts[:, 2], strict=True)
+        if validating or settings.holdout in (None, site.name)
+    ]
+    if settings.holdout is not None and not validating and not any(tested):
+        raise InputError(
+            f"holdout = {settings.holdout!r} leaves nobody to test on: each of its patients is "
+            "also at a site that trains. Hold out another site or, if each site numbers its own "
+            "patients, set patient_per_site = true in the schema."
+        )
+    if not any(tested) or not counts[:, 0].any():
+        raise InputError(
+            "The sites have too few patients to both train and hold some out. Add patients, or "
+            "check that site_column and the schema's patient name the right columns."
+        )
 
 
 def _check_holdout(names: list[str], holdout: str | None) -> None:

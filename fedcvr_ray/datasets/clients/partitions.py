@@ -1,4 +1,4 @@
-"""The order in which a site's training rows are dealt to clients whose sizes are already fixed."""
+"""The order in which a site's training patients are dealt to clients of fixed sizes."""
 
 import numpy as np
 

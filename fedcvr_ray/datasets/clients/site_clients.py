@@ -6,7 +6,7 @@ from fedcvr_ray.arrays import ClientRows, Integers, Table
 from fedcvr_ray.datasets import splits
 from fedcvr_ray.datasets.clients import partitions
 from fedcvr_ray.datasets.clients.layout import Layout, concentration
-from fedcvr_ray.datasets.held_out import scales_itself, site_scaler
+from fedcvr_ray.datasets.held_out import site_scaler
 from fedcvr_ray.datasets.schema import Schema
 from fedcvr_ray.datasets.sites import Site
 from fedcvr_ray.settings import Settings
@@ -23,61 +23,67 @@ class SiteClients:
     def __init__(
         self, site: Site, schema: Schema, settings: Settings, layout: Layout, validating: bool
     ) -> None:
-        position = layout.sites.index(site.name)
+        position = layout.positions[site.name]
         self._name = site.name
         self._first, end = map(int, layout.bounds[position : position + 2])
         self._count = end - self._first
         self._synthetic = None
-        training = splits.split_site(site, settings, validating).training
+        training = splits.split_patients(site, settings, validating).training
         if settings.rows_per_client:
             from fedcvr_ray.datasets.clients.synthetic_clients import SyntheticClients
 
             scaler = site_scaler(site, schema, settings, validating)
+            real, _ = site.roster.rows(training)
+            rng = stream(layout.seed, "synthetic clients", position)
             self._synthetic = SyntheticClients(
-                site.values[training],
-                site.labels[training],
-                scaler,
-                settings,
-                position,
-                self._count,
+                site.values[real], site.labels[real], scaler, settings, rng, self._count
             )
             return
         features = site.features
-        if scales_itself(site, settings):
+        if settings.preprocessing != "fixed":
             features = site_scaler(site, schema, settings, validating).apply(site.values)
         sizes = layout.real_sizes(position)
-        rng = stream(settings.seed, "partition", position)
-        index = rng.permutation(training)
-        if settings.partition == "label":
-            index = partitions.by_label(index, site.labels, sizes, concentration(settings), rng)
-        elif settings.partition == "feature":
-            index = partitions.by_age(index, site.values[:, schema.position(schema.age or "")])
-        self._divided = ClientRows(features, site.labels, index, np.cumsum(sizes) - sizes, sizes)
+        rng, roster = stream(layout.seed, "partition", position), site.roster
+        dealt = rng.permutation(training)
+        # A lone client's patients are not sorted, or their order would depend on their data.
+        if settings.partition == "label" and len(sizes) > 1:
+            labels = roster.highest(site.labels)
+            dealt = partitions.by_label(dealt, labels, sizes, concentration(settings), rng)
+        elif settings.partition == "feature" and len(sizes) > 1:
+            ages = roster.highest(site.values[:, schema.position(schema.age or "")])
+            dealt = partitions.by_age(dealt, ages)
+        index, visits = roster.rows(dealt)
+        starts = np.cumsum(sizes) - sizes
+        self._divided = ClientRows(features, site.labels, index, starts, sizes, visits)
         self._stored = self._divided
         if settings.resample:
             from fedcvr_ray.datasets.clients.resampling import smote_tomek
 
-            self._stored = smote_tomek(self._divided, stream(settings.seed, "resample", position))
+            self._stored = smote_tomek(
+                self._divided.by_row(), stream(layout.seed, "resample", position)
+            )
 
     def rows(self, clients: Integers) -> ClientRows:
         """The rows of these clients of the site, given by their sorted global ids."""
         own = clients - self._first
         if self._synthetic:
             return self._synthetic.draw(own)
-        rows = self._stored
-        return ClientRows(rows.features, rows.labels, rows.index, rows.starts[own], rows.sizes[own])
+        return self._stored.of(own)
 
     def describe(self) -> Table:
-        """Quantiles of the clients' sizes and prevalences, before any resampling."""
+        """Quantiles of the clients' patients and prevalences, before any resampling."""
         if self._synthetic:
             size = self._synthetic.size
             sampled = min(self._count, max(1, DESCRIBED_ROWS // size))
             rows = self._synthetic.draw(np.arange(sampled) * self._count // sampled)
             total = self._count * size
         else:
-            rows, total = self._divided, len(self._divided.index)
-        positives = np.add.reduceat(rows.labels[rows.index], rows.starts, dtype=np.float64)
-        client_rows, prevalence = np.quantile([rows.sizes, positives / rows.sizes], QUANTILES, 1).T
+            rows, total = self._divided, int(self._divided.sizes.sum())
+        by_row = rows.by_row()
+        positives = np.add.reduceat(rows.labels[rows.index], by_row.starts, dtype=np.float64)
+        client_rows, prevalence = np.quantile(
+            [rows.sizes, positives / by_row.sizes], QUANTILES, 1
+        ).T
         return {
             "site": np.full(len(QUANTILES), self._name),
             "clients": np.full(len(QUANTILES), self._count),

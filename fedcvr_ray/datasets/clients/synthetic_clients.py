@@ -12,7 +12,6 @@ from fedcvr_ray.datasets.clients.layout import concentration
 from fedcvr_ray.datasets.clients.partitions import client_log_odds
 from fedcvr_ray.datasets.scaling import Scaler, measurements
 from fedcvr_ray.settings import Settings
-from fedcvr_ray.streams import stream
 
 FITTED_ROWS = 20_000
 NORMALS = 4096
@@ -27,11 +26,17 @@ class SyntheticClients:
     """A client's rows depend on the seed, the site and its own number alone."""
 
     def __init__(
-        self, raw: Floats, labels: Floats, scaler: Scaler, settings: Settings, site: int, count: int
+        self,
+        raw: Floats,
+        labels: Floats,
+        scaler: Scaler,
+        settings: Settings,
+        rng: np.random.Generator,
+        count: int,
     ) -> None:
         assert settings.rows_per_client
         self.size = settings.rows_per_client
-        schema, rng = scaler.schema, stream(settings.seed, "synthetic clients", site)
+        schema = scaler.schema
         self._key = rng.integers(2**64, dtype=np.uint64)
         prevalence = float(labels.mean(dtype=np.float64))
         self._prevalences = np.array([prevalence])

@@ -1,19 +1,20 @@
-"""DP-SGD's clipping of each row's gradient, without ever forming that gradient."""
+"""DP-SGD's clipping of each patient's gradient."""
 
 import math
 
-from fedcvr_ray.training.kernel.workspace import LOSSES, ROW_SCALES, Workspace
+from fedcvr_ray.training.kernel.workspace import LOSSES, PATIENT, PENDING, ROW_SCALES, Workspace
 from fedcvr_ray.training.simd.flow import Variable, loop, when
 from fedcvr_ray.training.simd.memory import Array
 from fedcvr_ray.training.simd.products import dot
 from fedcvr_ray.training.simd.target import LANES
-from fedcvr_ray.training.simd.values import FLOAT, Value, constant, sqrt, where
+from fedcvr_ray.training.simd.tracing import traced
+from fedcvr_ray.training.simd.values import FLOAT, Value, constant, fma, sqrt, where
 
 
-def clip_rows(space: Workspace, rows: Value, clip: Value, scale: Value) -> Value:
+def clip_row_gradients(space: Workspace, rows: Value, clip: Value, scale: Value) -> Value:
     """Scale each row's deltas so that its gradient is `scale` times its clipped gradient.
 
-    Returns the number of rows that were clipped.
+    No gradient is ever formed. Returns the number of rows that were clipped.
     """
     scales, head_deltas = space.per_row(ROW_SCALES), space.matrix(space.head.deltas).array
     _squared_norms(space, rows, scales)
@@ -32,6 +33,24 @@ def clip_rows(space: Workspace, rows: Value, clip: Value, scale: Value) -> Value
             for at in loop(layer.outputs, step=LANES):
                 deltas[at] = deltas.vector(at, LANES) * factor
     return clipped.value
+
+
+@traced
+def add_patient_gradient(space: Workspace, clip: Value, scale: Value, tally: Array) -> None:
+    """Adds `scale` times the clipped PATIENT bank to PENDING. `tally[1]` is 1 if it was clipped."""
+    squares = Variable(constant(0, FLOAT))
+    for number in loop(space.layers):
+        gradient = space.matrix(space.layer(number).weights, PATIENT).array
+        squares.value += dot(gradient, gradient, gradient.size)
+    norm = sqrt(squares.value)
+    tally[1] = where(norm <= clip, 0, 1).to_float()
+    factor = where(norm <= clip, scale, scale * clip / norm)
+    with when(norm < math.inf):  # a gradient that is not finite counts as zero
+        for number in loop(space.layers):
+            place = space.layer(number).weights
+            gradient, total = (space.matrix(place, bank).array for bank in (PATIENT, PENDING))
+            for at in loop(total.size, step=LANES):
+                total[at] = fma(gradient.vector(at, LANES), factor, total.vector(at, LANES))
 
 
 def _squared_norms(space: Workspace, rows: Value, squares: Array) -> None:

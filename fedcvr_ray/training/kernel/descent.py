@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from fedcvr_ray.compiled import jit
 from fedcvr_ray.training.kernel.workspace import (
     FIRST_MOMENTS,
-    PENDING,
     SECOND_MOMENTS,
     START,
     WEIGHTS,
@@ -31,6 +30,8 @@ class Descent(NamedTuple):
     addend: Any
     """The bank to add to the gradient (a correction, noise, earlier blocks), or NO_BANK."""
     ends_batch: Any
+    target: Any
+    """The bank that keeps the gradient so far, unless the batch ends."""
     adam: Any
     mu: Any
     rate: Any
@@ -59,7 +60,7 @@ def _apply(
     def read(bank: Any) -> Value:
         return space.matrix(place, bank).row(row).vector(column, sums.lanes)
 
-    def write(bank: int, value: Value) -> None:
+    def write(bank: Any, value: Value) -> None:
         space.matrix(place, bank).row(row)[column] = value
 
     def adam(gradient: Value) -> Value:
@@ -77,7 +78,7 @@ def _apply(
         direction.value += read(descent.addend)
     with either(descent.ends_batch) as (step, postpone):
         with postpone:
-            write(PENDING, direction.value)
+            write(descent.target, direction.value)
         with step:
             weights = read(descent.source)
             with when(descent.mu > 0):

@@ -8,7 +8,7 @@ from fedcvr_ray.arrays import Floats, Integers
 from fedcvr_ray.compiled import jit
 from fedcvr_ray.training.batches import mix, shuffled_batch
 from fedcvr_ray.training.kernel.banks import load_bank, write_update
-from fedcvr_ray.training.kernel.clipping import clip_rows
+from fedcvr_ray.training.kernel.clipping import add_patient_gradient, clip_row_gradients
 from fedcvr_ray.training.kernel.descent import NO_BANK, Descent, adam_constants, descend
 from fedcvr_ray.training.kernel.passes import (
     Dropout,
@@ -22,6 +22,7 @@ from fedcvr_ray.training.kernel.workspace import (
     CORRECTION,
     LABELS,
     LOSSES,
+    PATIENT,
     PENDING,
     ROW_KEYS,
     START,
@@ -56,11 +57,21 @@ class Cohort(NamedTuple):
     features: Floats
     labels: Floats
     members: Integers
+    """The first row of each patient."""
     starts: Integers
     sizes: Integers
     clients: Integers
     steps: Integers
     corrections: Floats
+
+
+class Visits(NamedTuple):
+    """Patient `p` has the rows `rows[bounds[p] : bounds[p + 1]]`. Empty where each has one row."""
+
+    rows: Integers
+    bounds: Integers
+    counting: Integers
+    """0, 1, 2 and so on, as far as anyone's visits go."""
 
 
 class Privacy(NamedTuple):
@@ -102,7 +113,7 @@ def _train_block(
     cross_entropy(space, rows, recipe.positive_weight, where(block.private, 1, block.scale))
     backward(space, descent.source, rows, recipe.dropout)
     with when(block.private):
-        tally[1] = clip_rows(space, rows, block.clip, block.scale).to_float()
+        tally[1] = clip_row_gradients(space, rows, block.clip, block.scale).to_float()
     loss = Variable(constant(0, FLOAT, LANES))
     for at in loop(rows, step=LANES):
         used = lane_numbers(LANES) < (rows - at).to_word()
@@ -117,24 +128,37 @@ def dropout_key(key: int, moment: Moment) -> Any:
 
 
 @jit(_nrt=False)
+def _returning_first(batch: Integers, bounds: Integers) -> int:
+    """Moves the patients who have several rows to the front of the batch, and counts them."""
+    count = 0
+    for at in range(len(batch) if len(bounds) else 0):
+        if bounds[batch[at] + 1] - bounds[batch[at]] > 1:
+            batch[count], batch[at] = batch[at], batch[count]
+            count += 1
+    return count
+
+
+@jit(_nrt=False)
 def train_clients(
     space: Workspace,
     recipe: Recipe,
     weights: Floats,
     cohort: Cohort,
+    visits: Visits,
     privacy: Privacy,
     round_number: int,
     order: Integers,
     tally: Floats,
     results: tuple[Any, Any, Any, Any],
 ) -> None:
-    """Fill `results`: each client's update, mean loss, rows clipped and rows seen."""
+    """Fill `results`: each client's update, mean loss, and the patients clipped and seen."""
     updates, losses, clipped, seen = results
     private, corrected = len(privacy.rates) > 0, len(cohort.corrections) > 0
     load_bank(space, START, weights)
     for k in range(len(cohort.clients)):
         size, steps = cohort.sizes[k], cohort.steps[k]
         members = cohort.members[cohort.starts[k] : cohort.starts[k] + size]
+        bounds = visits.bounds[cohort.starts[k] :]
         if corrected and not private:
             load_bank(space, CORRECTION, cohort.corrections[k])
         source, beta1_power, beta2_power = START, 1.0, 1.0
@@ -160,14 +184,30 @@ def train_clients(
             if recipe.adam:
                 lr, epsilon = adam_constants(lr, beta1_power, beta2_power)
             key, end = dropout_key(recipe.dropout_key, moment), first + count
+            returning, visit = first + _returning_first(order[first:end], bounds), 0
             while True:  # an empty batch is one empty block, so that its noise is still applied
-                stop = min(first + space.block_rows, end)
-                block = Block(members, order[first:stop], key, private, privacy.clip, scale)
-                descent = Descent(source, addend, stop == end, recipe.adam, recipe.mu, lr, epsilon)
+                if first < returning:
+                    # One patient's rows are summed in a bank of their own, and clipped together.
+                    rows = visits.rows[bounds[order[first]] : bounds[order[first] + 1]]
+                    stop = min(visit + space.block_rows, len(rows))
+                    positions, own_key = visits.counting[visit:stop], mix(key, order[first])
+                    block = Block(rows, positions, own_key, False, privacy.clip, 1.0)
+                    kept, ends, target = PATIENT if visit else NO_BANK, False, PATIENT
+                else:
+                    stop = min(first + space.block_rows, end)
+                    block = Block(members, order[first:stop], key, private, privacy.clip, scale)
+                    kept, ends, target = addend, stop == end, PENDING
+                descent = Descent(source, kept, ends, target, recipe.adam, recipe.mu, lr, epsilon)
                 _train_block(space, recipe, cohort, block, descent, tally)
+                if first < returning:
+                    loss, visit = loss + tally[0] / len(block.members), stop
+                    if visit == len(block.members):
+                        add_patient_gradient(space, privacy.clip, scale, tally)
+                        first, visit, rows_clipped = first + 1, 0, rows_clipped + int(tally[1])
+                    continue
                 loss += tally[0]
                 rows_clipped += int(tally[1]) if private else 0
-                if stop == end:
+                if ends:
                     break
                 first, addend = stop, PENDING
             source, rows_seen = WEIGHTS, rows_seen + count

@@ -14,12 +14,13 @@ from fedcvr_ray.training.batches import seed_key
 from fedcvr_ray.training.dense import parameter_count
 from fedcvr_ray.training.inputs import check_shape
 from fedcvr_ray.training.kernel.passes import Dropout
-from fedcvr_ray.training.kernel.rounds import Cohort, Privacy, Recipe, train_clients
+from fedcvr_ray.training.kernel.rounds import Cohort, Privacy, Recipe, Visits, train_clients
 from fedcvr_ray.training.kernel.workspace import Workspace, allocate
 from fedcvr_ray.training.noise import WORDS, step_keys
 from fedcvr_ray.training.plan import LocalPlan, LocalResults, PrivateSteps
 
 _BLOCK_ROWS = 96
+_NO_VISITS = Visits(*np.empty((3, 0), np.int64))
 
 
 class KernelTrainer:
@@ -39,6 +40,7 @@ class KernelTrainer:
             dropout=Dropout(int(plan.dropout * 2**32), 1 / (1 - plan.dropout)),
         )
         self._order, self._tally = np.empty(0, np.int64), np.zeros(2, np.float32)
+        self._known: tuple[Any, Integers, Visits] = None, self._order, _NO_VISITS
         self._no_corrections = np.empty((0, size), np.float32)
         self._room = np.empty(WORDS, np.uint32), np.empty(size, np.float32)
         self._no_privacy = Privacy(0.0, np.empty(0), np.empty(0), *step_keys(b""), *self._room)
@@ -66,11 +68,14 @@ class KernelTrainer:
         private: PrivateSteps | None = None,
     ) -> tuple[Any, ...]:
         """Those of `train_clients`, always in the same types, layout and dimensions."""
-        count, size, members = len(clients), self._size, len(rows.index)
+        if private is None:
+            rows = rows.by_row()
+        first_rows, visits = self._visits(rows)
+        count, size, members = len(clients), self._size, len(first_rows)
         cohort = Cohort(
             packed(rows.features, np.float32),
             packed(rows.labels, np.float32),
-            packed(rows.index, np.int64),
+            packed(first_rows, np.int64),
             packed(rows.starts, np.int64),
             packed(rows.sizes, np.int64),
             packed(clients, np.int64),
@@ -91,12 +96,23 @@ class KernelTrainer:
             self._recipe,
             packed(weights, np.float32),
             cohort,
+            visits,
             self._no_privacy if private is None else self._privacy(private, count),
             int(round_number),
             self._order,
             self._tally,
             (np.empty((count, size), np.float32), np.empty(count), clipped, seen),
         )
+
+    def _visits(self, rows: ClientRows) -> tuple[Integers, Visits]:
+        """Each patient's first row, and all of their rows. Kept, since each round asks again."""
+        if rows.visits is None:
+            return rows.index, _NO_VISITS
+        if self._known[0] is not rows.visits:
+            bounds = packed(rows.visits, np.int64)
+            visits = Visits(packed(rows.index, np.int64), bounds, np.arange(np.diff(bounds).max()))
+            self._known = rows.visits, rows.index[bounds[:-1]], visits
+        return self._known[1:]
 
     def _privacy(self, private: PrivateSteps, count: int) -> Privacy:
         sigmas, rates = packed(private.sigmas, np.float64), packed(private.rates, np.float64)

@@ -1,6 +1,7 @@
 """A batch's gradient: plain, or with each row's clipped, which Opacus makes possible."""
 
 import warnings
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ class Batch(NamedTuple):
     features: Tensor
     labels: Tensor
     positive_weight: Tensor | None = None
+    patients: Tensor | None = None
+    """Each row's patient, counted from 0 and in order. None if each row is a patient."""
 
     def losses(self, network: Network, reduction: str) -> Tensor:
         logits, weight = network.logits(self.features).float(), self.positive_weight
@@ -64,18 +67,35 @@ class RowGradients:
         return losses.detach(), torch.cat(parts, dim=1)
 
     def clipped_sum(self, batch: Batch, clip: float) -> tuple[Tensor, float, int]:
-        """The sum of the rows' clipped gradients, their summed loss, and how many were clipped."""
+        """The sum of the patients' clipped gradients, their summed loss, and the number clipped."""
         total, loss, clipped = torch.zeros_like(self.network.weights), 0.0, 0
-        block = max(1, _BLOCK_FLOATS // len(total))
+        for losses, gradients in self._of_patients(batch):
+            norms = gradients.norm(dim=1)
+            clipped += len(norms) - int((norms <= clip).sum())
+            if not (finite := norms.isfinite()).all():  # such a patient counts as zero
+                losses, gradients, norms = losses[finite], gradients[finite], norms[finite]
+            total += (clip / norms).clamp(max=1) @ gradients
+            loss += losses.sum().item()
+        return total, loss, clipped
+
+    def _of_patients(self, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each patient's mean loss and summed gradient, in blocks that bound the memory."""
+        block, patients = max(1, _BLOCK_FLOATS // len(self.network.weights)), batch.patients
+        unfinished = None
         for start in range(0, len(batch.labels), block):
             rows = slice(start, start + block)
             losses, gradients = self.of(
                 batch._replace(features=batch.features[rows], labels=batch.labels[rows])
             )
-            norms = gradients.norm(dim=1)
-            clipped += len(norms) - int((norms <= clip).sum())
-            if not (finite := norms.isfinite()).all():  # such a row counts as zero
-                losses, gradients, norms = losses[finite], gradients[finite], norms[finite]
-            total += (clip / norms).clamp(max=1) @ gradients
-            loss += losses.sum().item()
-        return total, loss, clipped
+            if patients is None:
+                yield losses, gradients
+                continue
+            own = patients[rows]
+            by_row = torch.column_stack([losses / patients.bincount()[own], gradients])
+            sums = by_row.new_zeros(int(own[-1] - own[0]) + 1, by_row.shape[1])
+            sums.index_add_(0, own - own[0], by_row)
+            if unfinished is not None:
+                sums[0] += unfinished
+            goes_on = rows.stop < len(patients) and patients[rows.stop] == own[-1]
+            sums, unfinished = (sums[:-1], sums[-1]) if goes_on else (sums, None)
+            yield sums[:, 0], sums[:, 1:]

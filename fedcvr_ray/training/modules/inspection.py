@@ -20,9 +20,10 @@ _SQUASHING = re.compile(r"(Log)?(Sigmoid|Softmax)")
 _USE_LAYER_NORM = "In place of BatchNorm, use LayerNorm or GroupNorm."
 
 
-def inspect_module(code: UserCode, features: int, mechanism: str | None) -> tuple[int, int]:
-    """The number of trainable parameters, and the length of the flat vector."""
+def inspect_module(code: UserCode, features: int, mechanism: str | None) -> tuple[int, int, str]:
+    """The number of trainable parameters, the length of the flat vector, and a digest."""
     network = Network(code, features, shares_state=mechanism is None)
+    digest = network.digest()
     with isolated(), code.user_errors():
         # A layer that starts at zero would hide whatever lies below it.
         network.weights += 0.02 * torch.randn_like(network.weights)
@@ -39,7 +40,7 @@ def inspect_module(code: UserCode, features: int, mechanism: str | None) -> tupl
             )
         if mechanism == "record":
             _check_row_gradients(network, batch)
-    return network.trainable, network.size
+    return network.trainable, network.size, digest
 
 
 def _check_output(network: Network, rows: Tensor) -> None:

@@ -15,6 +15,7 @@ from fedcvr_ray.training.dense import check_size
 from fedcvr_ray.training.inputs import check_shape
 from fedcvr_ray.training.torch_state import isolated, reseed
 from fedcvr_ray.usercode.definition import UserCode
+from fedcvr_ray.usercode.fingerprint import fingerprint
 
 _SCORED_ROWS = 2048
 _LARGEST_SHARED = 2.0**24  # beyond it a value is a marker, such as a mask's -inf, not a statistic
@@ -93,6 +94,18 @@ class Network:
             if id(tensor) not in trained and tensor.detach().numpy().tobytes() != built.get(name)
         ]
 
+    def digest(self) -> str:
+        """A hash of the module as it was built, which may depend on more than its source."""
+        layers = [
+            (
+                name,
+                type(layer).__name__,
+                [each for each in vars(layer).items() if _is_plain(each[1])],
+            )
+            for name, layer in self.module.named_modules()
+        ]
+        return fingerprint([layers, self._tensors()])
+
     def load(self, weights: Floats) -> None:
         check_shape("weights", weights, self.size)
         self.reset()
@@ -148,6 +161,13 @@ class Network:
                     rows = torch.tensor(features[block].copy(), dtype=self.weights.dtype)
                     logits[block] = self.logits(rows).numpy()
         return result
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether an attribute is data of the module's own, such as a width or a mask."""
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str | np.generic | np.ndarray | Tensor)
 
 
 def _build(code: UserCode, features: int) -> nn.Module:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from fedcvr_ray.arrays import ClientRows, Floats, Integers
+from fedcvr_ray.arrays import ClientRows, Floats, Integers, spans
 from fedcvr_ray.streams import derive_key
 from fedcvr_ray.training.batches import seed_key, shuffled_batch
 from fedcvr_ray.training.modules.gradients import Batch, RowGradients, mean_gradient
@@ -50,11 +50,13 @@ class TorchTrainer:
             np.empty((len(clients), len(weights)), np.float32),
             np.zeros((len(clients), 3)),
         )
+        if private is None:
+            rows = rows.by_row()
         with isolated():
             network = self._plain if private is None else self._by_row.network
             for k, client in enumerate(clients.tolist()):
                 size, first = int(rows.sizes[k]), Moment(int(round_number), client, 0)
-                gather = self._gatherer(rows, rows.index[rows.starts[k] :][:size])
+                gather = self._gatherer(rows, int(rows.starts[k]))
                 if private is None:
                     steps = self._plain_steps(gather, size, first)
                 else:
@@ -70,15 +72,18 @@ class TorchTrainer:
         clipped, seen = tallies.T[1:].astype(np.int64, order="C")
         return LocalResults(updates, tallies[:, 0] / np.maximum(seen, 1), clipped, seen)
 
-    def _gatherer(self, rows: ClientRows, members: Integers) -> Gather:
+    def _gatherer(self, rows: ClientRows, start: int) -> Gather:
         weight = self._plan.positive_weight
         positive_weight = None if weight == 1 else _tensor(weight)
 
         def gather(positions: Integers) -> Batch:
-            chosen = members[positions]
-            return Batch(
-                _tensor(rows.features[chosen]), _tensor(rows.labels[chosen]), positive_weight
-            )
+            places, patients = start + positions, None
+            if rows.visits is not None:
+                places, counts = spans(rows.visits[places], rows.visits[places + 1])
+                patients = torch.from_numpy(np.repeat(np.arange(len(counts)), counts))
+            chosen = rows.index[places]
+            features, labels = _tensor(rows.features[chosen]), _tensor(rows.labels[chosen])
+            return Batch(features, labels, positive_weight, patients)
 
         return gather
 
