@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcvr_ray.arrays import Doubles, Table
-from fedcvr_ray.measures import CALIBRATION
+from fedcvr_ray.measures import CALIBRATION, FEWEST_PEOPLE
 from fedcvr_ray.results.manifest import StudyInfo
 from fedcvr_ray.results.record import DIAGNOSTICS, RunRecord
 from fedcvr_ray.settings import DECLARED
@@ -23,7 +23,6 @@ from fedcvr_ray.settings import DECLARED
 if TYPE_CHECKING:
     from fedcvr_ray.results.tables import Tables
 
-FEWEST_PEOPLE = 5
 RULE = (
     "Counts of one to four people, events or non-events are withheld, with the figures that rest "
     "on them and any others that would give them away."

@@ -80,7 +80,10 @@ NAMES = "patient_id PatientID subject MRN id pid USUBJID RANDID patient_nbr ward
     ("name", "cells", "found"),
     [
         *((name, REPEATS, True) for name in NAMES.split()),
-        *((name, REPEATS, False) for name in ("ID14", "covid", "inpatient", "patient_age", "PT")),
+        *(
+            (name, REPEATS, False)
+            for name in ("ID14", "covid", "inpatient_num", "patient_age", "PT")
+        ),
         ("Fall", [f"P{i:04}" for i in REPEATS], True),
         ("token", [f"{i + 1:x}a" * 16 for i in REPEATS], True),
         ("icd", [f"{'IJK'[i % 3]}{i:03}" for i in REPEATS], False),

@@ -148,13 +148,13 @@ def _take(names: dict[str, str], name: str, role: str, place: str) -> str:
 
 
 def _find_patient(rows: _Rows, names: list[str]) -> str | None:
-    """The repeating identifier whose name most surely means a person, then the coarsest."""
+    """The repeating identifier whose name most surely means a person, then the most varied."""
     candidates = []
     for name in names:
         if (rank := person_rank(name)) is not None and rows.is_identifier(name):
             people, given = rows.people(name)
             if (count := len(np.unique(people[given]))) < given.sum():
-                candidates.append((rank, count, name))
+                candidates.append((rank, -count, name))
     return min(candidates)[2] if candidates else None
 
 

@@ -1,4 +1,4 @@
-"""The columns that say whose a row is: its site, its patient, and those that look like one."""
+"""The columns that say whose a row is: its site, its patient, and any other identifier."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -21,7 +21,8 @@ _NUMBER = "u?u?id|guid|identifier|no|nr|nbr|num|number|code|key|ref|hash|name|#"
 _PERSON_NAMES = (
     re.compile(
         rf"(unique|anon|anonymous|pseudo|study)?({_PERSON}|subj|pid|mrn|ssn|pseudonym)#?"
-        rf"|.*({_PERSON})(study)?({_NUMBER})|(id|identifier)({_PERSON})"
+        rf"|(?!.*(in|out)patientn).*({_PERSON})(study)?({_NUMBER})"  # outpatient_num counts visits
+        rf"|(id|identifier)({_PERSON})"
         rf"|(u?subj|sub|pat|pt|mrn|nhs|chi|medicalrecord)({_NUMBER})"
     ),
     re.compile(rf"u?u?id|id({_NUMBER})|identifier|[er]id|seqn|(record|study|case|rand)({_NUMBER})"),
