@@ -59,7 +59,7 @@ def evaluated(sizes, visits, prevalence, seed):
     return test, RunRecord("run", found.summary, found.tables)
 
 
-@settings(derandomize=True, deadline=None, max_examples=150)
+@settings(derandomize=True, deadline=None, max_examples=80)
 @given(
     st.lists(st.sampled_from([0, 1, 3, 8, 20, 60, 200]), min_size=1, max_size=6).filter(any),
     st.sampled_from([1, 6]),

@@ -68,9 +68,9 @@ def curves(evidence: Evidence, standing: Standing) -> Iterator[Chart]:
                 xs, ys = ([row[name] for row in rows] for name in "xy")
                 series.append(Series(cell.name, replace(styles[cell], marker=marker), xs, ys))
         if series:
-            scale = _risk_scale(series) if curve == "calibration" else _UNIT_SCALE
+            scale, ends = _risk_scale(series) if curve == "calibration" else (_UNIT_SCALE, (0, 1))
             if curve != "precision_recall":
-                series.insert(0, Series("", _DIAGONAL, scale.limits, scale.limits or ()))
+                series.insert(0, Series("", _DIAGONAL, ends, ends))
             panels.append(Panel(title, replace(scale, label=x), replace(scale, label=y), series))
     if panels:
         caption = "The final models on the test rows, averaged over replicates"
@@ -86,13 +86,13 @@ def curves(evidence: Evidence, standing: Standing) -> Iterator[Chart]:
         yield Chart("curves", caption, panels, columns=2)
 
 
-def _risk_scale(series: list[Series]) -> Axis:
-    """One scale for predicted and observed risks, which ends just beyond them."""
+def _risk_scale(series: list[Series]) -> tuple[Axis, tuple[float, float]]:
+    """One scale for predicted and observed risks, and its ends, which lie just beyond them."""
     risks = np.concatenate([np.ravel([each.x, each.y]) for each in series])
-    low, high = float(risks.min()), min(1.0, 1.1 * float(risks.max()))
+    low, high = float(risks.min()), min(1.0, 1.1 * float(risks.max())) or 1.0
     if 1e-4 < low < high / WIDE_RISKS:
-        return Axis("", log=True, limits=(low / 1.3, high))
-    return Axis("", limits=(0, high or 1))
+        return Axis("", log=True), (low, high)
+    return Axis("", limits=(0, high)), (0, high)
 
 
 def importance(evidence: Evidence, cell: CellResults) -> Iterator[Chart]:

@@ -22,7 +22,8 @@ from fedcvr_ray.measures import CALIBRATION
 from fedcvr_ray.results.assembly import records
 from fedcvr_ray.results.disclosure import RULE, withholds_mean
 
-MOST_IMPORTANCE_SITES = 20
+MANY_SITES = 20
+"""Of more sites than this, the largest are listed first, and only they have their importances."""
 _COUNTS = [count("Test rows", "rows"), count("Positives", "positives")]
 _MEANS = f"Figures and counts are means over replicates. {SOME_RUNS}"
 
@@ -32,6 +33,8 @@ def sites(evidence: Evidence) -> list[ReportTable]:
     metrics = [group_mean("AUC", "auc"), *(group_mean(metric_header(m), m) for m in shown)]
     columns = [*WHO, words("Site", "site"), *_COUNTS, *metrics]
     found, note = _groups(evidence, evidence.tables.sites, ["site"])
+    if len({row["site"] for row in found}) > MANY_SITES:
+        found.sort(key=lambda row: (-row["rows"], row["site"]))
     rows = grouped(found, lambda row: row["_cell"].typical["holdout"] is not None)
     held = "Each site is scored, whole, by models that never trained on it. "
     return [
@@ -75,7 +78,7 @@ def calibration(evidence: Evidence) -> ReportTable:
 
 
 def importance(evidence: Evidence) -> ReportTable:
-    frame = evidence.importance(MOST_IMPORTANCE_SITES)
+    frame = evidence.importance(MANY_SITES)
     rows = _rows(evidence, frame, ["site", "feature"])
     columns = [
         *WHO,
