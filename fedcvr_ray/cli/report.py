@@ -15,11 +15,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from fedcvr_ray.results.folder import read_tables
+    from fedcvr_ray.workflow.results import read_and_mend
 
     # A wrong folder is reported before the plotting libraries load.
     folders = {folder.resolve(): folder for folder in args.folders}.values()
-    studies = [read_tables(folder) for folder in folders]
+    studies = [read_and_mend(folder) for folder in folders]
 
     from fedcvr_ray.analysis.report import write_report
 

@@ -29,12 +29,16 @@ class HeldOut:
     """A number for each row's patient. None if each row is a person."""
 
 
+def scaling_rows(site: Site, settings: Settings, validating: bool) -> Integers:
+    """A site that does not train, such as the `holdout` site, is scaled by all its rows."""
+    training = splits.split_site(site, settings, validating).training
+    return training if len(training) else np.arange(len(site.labels))
+
+
 def site_scaler(site: Site, schema: Schema, settings: Settings, validating: bool) -> Scaler:
     if settings.preprocessing == "fixed":
         return fixed_scaler(schema)
-    training = splits.split_site(site, settings, validating).training
-    # A site that does not train, such as the `holdout` site, is scaled by all its rows.
-    rows = site.values[training] if len(training) else site.values
+    rows = site.values[scaling_rows(site, settings, validating)]
     return fitted_scaler(rows, schema, like_flamby=settings.preprocessing == "flamby")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedcvr_ray.arrays import Table
+from fedcvr_ray.export.plain_torch import PLAIN_TORCH
 from fedcvr_ray.measures import CALIBRATION, METRICS
 from fedcvr_ray.privacy.statement import methods_paragraph
 from fedcvr_ray.results.disclosure import RULE, shareable_record
@@ -13,38 +14,6 @@ from fedcvr_ray.results.record import DIAGNOSTICS, RunRecord
 from fedcvr_ray.settings import DECLARED, NOISE_SETTINGS, is_built_in_model
 from fedcvr_ray.version import __version__
 
-PLAIN_TORCH = """\
-import json, torch
-from safetensors import safe_open
-from safetensors.torch import load_file
-
-
-def risks(path, rows, site="", module=None):
-    \"""Each row is a dict of numbers under the schema's names. Leave gaps out.\"""
-    with safe_open(path, "pt") as file:
-        preprocessing = json.loads(file.metadata()["preprocessing"])
-    state = load_file(path)
-    if module is None:
-        layers = []
-        for i in range(0, len(state) // 2 * 3, 3):
-            outputs, inputs = state[f"{i}.weight"].shape
-            layers += [torch.nn.Linear(inputs, outputs), torch.nn.ReLU(), torch.nn.Dropout()]
-        module = torch.nn.Sequential(*layers[:-2])
-    module.load_state_dict(state)
-
-    def value(row, one):
-        found = next((row[name] for name in one["columns"] if name in row), None)
-        if found is None or found in one["gaps"]:
-            return torch.nan
-        return found if one["equals"] is None else found == one["equals"]
-
-    x = [[float(value(row, one)) for one in preprocessing["inputs"]] for row in rows]
-    x = torch.tensor(x, dtype=torch.float32).double()
-    scaler = {k: x.new_tensor(v) for k, v in preprocessing["scalers"][site].items()}
-    x = (torch.where(x.isnan(), scaler["fill"], x) - scaler["centre"]) / scaler["scale"]
-    with torch.no_grad():
-        return module.eval()(x.float()).reshape(-1).double().sigmoid()
-"""
 _LEFT_OUT = ("seed", "split_seed", *NOISE_SETTINGS, "delta", "threshold")
 """The seeds would help to repeat the split, and the others are stated elsewhere on the card."""
 _GROUP_COLUMNS = (
@@ -63,6 +32,7 @@ def model_card(
     benchmark: bool,
     scaled_by_site: bool,
     diagnostics: bool,
+    notes: Sequence[str] = (),
 ) -> str:
     """Takes the run as stored, and applies the rule on small counts itself.
 
@@ -92,6 +62,7 @@ def model_card(
         "## Privacy",
         markdown_text(methods_paragraph(row)),
         *_scope(row, benchmark),
+        *map(markdown_text, notes),
         "## Settings",
         _pairs({name: str(row[name]) for name in settings}, "setting"),
         *(_diagnostics(record.tables.get("rounds", {})) if diagnostics else []),

@@ -5,17 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fedcvr_ray.datasets.held_out import site_scaler
-from fedcvr_ray.datasets.scaling import Scaler, fixed_scaler
-from fedcvr_ray.datasets.sites import Dataset
+from fedcvr_ray.arrays import Floats
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.export.card import model_card
-from fedcvr_ray.export.package import ANY_SITE, Package, probe_logits
+from fedcvr_ray.export.package import Package
+from fedcvr_ray.export.withholding import shareable_recipe
 from fedcvr_ray.results.packing import write_atomically
 from fedcvr_ray.results.record import RunRecord
-from fedcvr_ray.settings import Settings
-from fedcvr_ray.study.stored import stored_run
-from fedcvr_ray.training.model import build_model
+from fedcvr_ray.study.stored import stored_run, trained_model
+from fedcvr_ray.study.trained import TrainedModel
 
 SUFFIX = ".safetensors"
 _WITHOUT_A_NETWORK = {
@@ -23,60 +21,76 @@ _WITHOUT_A_NETWORK = {
     "pooled-boosting": "pooled-boosting is a set of trees, not a network that torch can load",
     "site-prevalence": "site-prevalence has no model, only each site's share of positives",
 }
+_ON_A_BENCHMARK = (
+    "This ε is nominal: the data are a benchmark, so the noise can be drawn again from the seed, "
+    "and the model protects nobody."
+)
+_IN_FORMAT_1 = (
+    "This ε is nominal: version 0.1.0 split the rows by their labels and took each row for a "
+    "person, so the true ε can be higher. Make the run again for a guarantee."
+)
 
 
 def export_run(
     folder: Path, run_id: str, out: Path | None = None, share_diagnostics: bool = False
 ) -> tuple[Path, Path]:
     """Returns the paths of the model and of its card."""
-    run, dataset, record = stored_run(folder, run_id)
-    settings, model, inputs = run.settings, run.model, len(dataset.feature_names)
-    if (reason := _obstacle(settings, record)) or record.weights is None:
-        raise InputError(f"Run {record.run_id} has no single model to export: {reason}.")
-    if settings.strategy == "pooled-logistic":
-        settings = replace(settings, model="logistic")
-        model = build_model(settings, inputs, None)
-    path = _target(out or folder / "exports", record.run_id)
-
-    scalers = _scalers(dataset, settings)
-    row = record.summary | {"model": settings.model} | _voided(dataset, scalers, record.summary)
-    diagnostics = dataset.public or share_diagnostics
-    card = model_card(
-        replace(record, summary=row),
-        sites=[site.name for site in dataset.sites],
-        label=dataset.schema.label.name,
-        features=list(dataset.schema.features),
-        credits=dataset.credits,
-        benchmark=bool(
-            dataset.public if settings.benchmark_data is None else settings.benchmark_data
-        ),
-        scaled_by_site=ANY_SITE not in scalers,
-        diagnostics=diagnostics,
-    )
-    package = Package(
-        settings.model,
-        model.state_dict(record.weights),
-        dataset.schema,
-        scalers,
-        float(row["threshold"]),
-        probe_logits(model, record.weights, inputs),
-        _privacy(row),
-        card,
-    )
+    stored = stored_run(folder, run_id)
+    weights = _weights(stored.record)
+    trained = trained_model(stored, weights)
+    package = _package(stored.record, trained, weights, share_diagnostics)
+    path = _target(out or folder / "exports", stored.record.run_id)
     card_path = path.with_suffix(".card.md")
     write_atomically(path, package.to_bytes())
-    write_atomically(card_path, card.encode())
+    write_atomically(card_path, package.card.encode())
     return path, card_path
 
 
-def _obstacle(settings: Settings, record: RunRecord) -> str | None:
-    if record.summary["status"] == "diverged":
-        return f"it diverged in round {record.summary['diverged_round']}. Choose an ok run"
-    if settings.strategy in _WITHOUT_A_NETWORK:
-        return f"{_WITHOUT_A_NETWORK[settings.strategy]}. Choose another strategy's run"
-    if settings.finetune_epochs:
-        return "each site fine-tuned its own copy. Export the same run with finetune_epochs = 0"
-    return None
+def _weights(record: RunRecord) -> Floats:
+    row = record.summary
+    if row["status"] == "diverged":
+        reason = f"it diverged in round {row['diverged_round']}. Choose an ok run"
+    elif row["strategy"] in _WITHOUT_A_NETWORK:
+        reason = f"{_WITHOUT_A_NETWORK[row['strategy']]}. Choose another strategy's run"
+    elif row["finetune_epochs"]:
+        reason = "each site fine-tuned its own copy. Export the same run with finetune_epochs = 0"
+    elif record.weights is None:
+        reason = "it was a candidate in a search. Choose a run from runs.parquet"
+    else:
+        return record.weights
+    raise InputError(f"Run {record.run_id} has no single model to export: {reason}.")
+
+
+def _package(
+    record: RunRecord, trained: TrainedModel, weights: Floats, share_diagnostics: bool
+) -> Package:
+    data = trained.data
+    benchmark = data.people is None
+    recipe, notes = shareable_recipe(trained)
+    row: dict[str, Any] = record.summary | {"model": trained.name, "benchmark_data": benchmark}
+    row |= _qualified_guarantee(record, trained)
+    if row["nominal"] and not benchmark:
+        notes = [row["privacy_note"], *notes]
+    card = model_card(
+        replace(record, summary=row),
+        sites=data.sites,
+        label=data.schema.label.name,
+        features=list(data.schema.features),
+        credits=data.credits,
+        benchmark=benchmark,
+        scaled_by_site=trained.scalers is not None,
+        diagnostics=benchmark or share_diagnostics,
+        notes=notes,
+    )
+    return Package(
+        trained.name,
+        trained.settings,
+        *trained.network(weights),
+        recipe,
+        float(row["threshold"]),
+        _privacy(row),
+        card,
+    )
 
 
 def _target(out: Path, run_id: str) -> Path:
@@ -94,28 +108,33 @@ def _target(out: Path, run_id: str) -> Path:
     return out
 
 
-def _scalers(dataset: Dataset, settings: Settings) -> dict[str, Scaler]:
-    if settings.preprocessing == "fixed":
-        return {ANY_SITE: fixed_scaler(dataset.schema)}
-    return {site.name: site_scaler(site, dataset.schema, settings, False) for site in dataset.sites}
-
-
-def _voided(dataset: Dataset, scalers: dict[str, Scaler], row: dict[str, Any]) -> dict[str, Any]:
-    """A guarantee covers the weights, and not statistics of the rows that travel with them."""
-    if ANY_SITE not in scalers:
-        carried = "each site's medians, means and deviations"
-    elif not dataset.schema.public:
-        carried = "a schema whose constants are not marked as public"
+def _qualified_guarantee(record: RunRecord, trained: TrainedModel) -> dict[str, Any]:
+    """The columns of the run's row that say what the export's ε is worth."""
+    row, data = record.summary, trained.data
+    changes: dict[str, Any] = {"nominal": False}
+    # A guarantee covers the weights, and not statistics of the rows that travel with them.
+    if trained.scalers or not data.schema.public:
+        carried = (
+            "each site's medians, means and deviations"
+            if trained.scalers
+            else "a schema whose constants are not marked as public"
+        )
+        note = f"This export has no privacy guarantee: it carries {carried}, without noise."
+        changes |= {"epsilon": math.inf, "epsilon_patient": math.inf}
+    elif math.isinf(row["epsilon"]):
+        return changes
+    elif data.people is None:
+        note, changes["nominal"] = _ON_A_BENCHMARK, True
+    elif record.description is None:
+        note, changes["nominal"] = _IN_FORMAT_1, True
     else:
-        return {}
-    note = f"This export has no privacy guarantee: it carries {carried}, without noise."
-    notes = " ".join(filter(None, [row["privacy_note"], note]))
-    return {"epsilon": math.inf, "epsilon_patient": math.inf, "privacy_note": notes}
+        return changes
+    return changes | {"privacy_note": " ".join(filter(None, [row["privacy_note"], note]))}
 
 
 def _privacy(row: dict[str, Any]) -> dict[str, Any]:
     """JSON has no infinity, so null stands for no guarantee."""
     epsilons = {name: row[name] for name in ("epsilon", "epsilon_patient")}
     return {name: None if math.isinf(value) else value for name, value in epsilons.items()} | {
-        name: row[name] for name in ("delta", "privacy_unit", "privacy_note")
+        name: row[name] for name in ("delta", "nominal", "privacy_unit", "privacy_note")
     }

@@ -1,5 +1,6 @@
 """Risks for new rows, through the same reader, scaler and kernel as a run's test rows."""
 
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -8,11 +9,12 @@ import pandas as pd
 
 from fedcvr_ray.arrays import Floats, Table
 from fedcvr_ray.datasets.loading import read_for_prediction
-from fedcvr_ray.datasets.scaling import Scaler
 from fedcvr_ray.errors import InputError, suggestion
 from fedcvr_ray.evaluation.risk import risks
-from fedcvr_ray.export.package import ANY_SITE, Package, probe_logits
+from fedcvr_ray.export.package import Package
+from fedcvr_ray.export.preprocessing import ANY_SITE
 from fedcvr_ray.settings import Settings, is_built_in_model
+from fedcvr_ray.study.trained import probe_logits
 from fedcvr_ray.training.model import Model, build_model
 from fedcvr_ray.usercode.definition import UserCode
 
@@ -28,7 +30,7 @@ def predict(
 ) -> pd.DataFrame:
     """A row for each of `rows`, in order. `module` is `file.py:Name`, for a user's model."""
     package = Package.read(export)
-    scaler = _scaler(package, site)
+    recipe, site = package.recipe, _scaling_site(package, site)
     model = _model(package, module)
     weights = _weights(package, model)
     if weights is None:
@@ -38,8 +40,15 @@ def predict(
             if module
             else f"{export} is damaged: its weights are not those that were exported. Export again."
         )
-    features = scaler.apply(read_for_prediction(rows, package.schema, units))
-    logits = model.logits(weights[None], features)[0]
+    raw = read_for_prediction(rows, recipe.reading_schema, units)
+    for name, unknown in recipe.unknown_codes(raw).items():
+        if unknown.any():
+            print(
+                f"Warning: {name} has a code that this export does not list in {unknown.sum():,} "
+                f"of {len(raw):,} rows, first in row {unknown.argmax() + 1}. It counts as a gap.",
+                file=sys.stderr,
+            )
+    logits = model.logits(weights[None], recipe.apply(raw, site))[0]
     if not np.isfinite(logits).all():
         row = int(np.isfinite(logits).argmin()) + 1
         raise InputError(f"Row {row} makes the model overflow. Check its values and units.")
@@ -54,16 +63,16 @@ def predict(
     )
 
 
-def _scaler(package: Package, site: str | None) -> Scaler:
-    scalers = package.scalers
-    if ANY_SITE in scalers or (site is None and len(scalers) == 1):
-        return next(iter(scalers.values()))
-    if site not in scalers:
+def _scaling_site(package: Package, site: str | None) -> str:
+    sites = list(package.recipe.scalers)
+    if ANY_SITE in sites or (site is None and len(sites) == 1):
+        return sites[0]
+    if site is None or site not in sites:
         raise InputError(
-            "This model scales rows by their site's own statistics. Give --site, one of: "
-            f"{', '.join(scalers)}.{suggestion(site or '', scalers)}"
+            "This model scales rows by their site's own statistics. Give --site, one of those "
+            f"that it has statistics for: {', '.join(sites)}.{suggestion(site or '', sites)}"
         )
-    return scalers[site]
+    return site
 
 
 def _model(package: Package, module: str | None) -> Model:
@@ -77,7 +86,7 @@ def _model(package: Package, module: str | None) -> Model:
         )
     code = UserCode.from_reference(module) if module else None
     settings = Settings(model=code.label if code else package.model, clip=None)
-    return build_model(settings, len(package.schema.inputs), code)
+    return build_model(settings, len(package.recipe.inputs), code)
 
 
 def _weights(package: Package, model: Model) -> Floats | None:
@@ -94,7 +103,7 @@ def _weights(package: Package, model: Model) -> Floats | None:
         # Constant buffers and frozen parameters may lie outside the flat vector.
         if not np.array_equal(blank[name], filled[name], equal_nan=True):
             weights[high[name].astype(np.int64) * _BASE + low[name].astype(np.int64)] = tensor
-    probed = probe_logits(model, weights, len(package.schema.inputs))
+    probed = probe_logits(model, weights, len(package.recipe.inputs))
     tolerance = 1e-4 * (1 + np.abs(package.probe).max())
     return weights if np.allclose(probed, package.probe, 0, tolerance, equal_nan=True) else None
 

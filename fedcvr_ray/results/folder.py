@@ -1,11 +1,14 @@
 """A results folder: who may write to it, its secret, and its Parquet tables."""
 
+import hashlib
+import io
 import os
 import secrets
+import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
@@ -22,11 +25,14 @@ if TYPE_CHECKING:
 STUDY_FILE = "study.toml"
 SECRET_FILE = "secret.key"
 LOCK_FILE = ".lock"
+CHECKSUMS = "tables.sha256"
+"""Written after the tables, in the form that `sha256sum --check` reads."""
 SECRET_BYTES = 32
 TABLE_NAMES = (
     "rounds", "sites", "curves", "subgroups", "importance", "partition", "search", "cells", "runs",
 )  # fmt: skip
-"""In the order of writing: `runs` is there only when all the others are."""
+STATISTICS = ("summary", "comparisons")
+"""Tables that are computed from the others. They are written for users, and never read back."""
 
 
 def check_usable(folder: Path) -> None:
@@ -82,23 +88,34 @@ def keep_secret(folder: Path, secret: bytes) -> None:
         raise InputError(f"{folder} was begun by another command just now. Run this one again.")
 
 
+def table_path(folder: Path, name: str) -> Path:
+    return folder / f"{name}.parquet"
+
+
 def withdraw_tables(folder: Path) -> None:
     """Removes what was derived for an earlier study, so that it is not taken for this one's."""
-    for name in (*reversed(TABLE_NAMES), "summary", "comparisons"):
-        (folder / f"{name}.parquet").unlink(missing_ok=True)
-    (folder / "report.html").unlink(missing_ok=True)
+    tables = [table_path(folder, name) for name in (*TABLE_NAMES, *STATISTICS)]
+    for path in (folder / CHECKSUMS, *tables, folder / "report.html"):
+        path.unlink(missing_ok=True)
 
 
 def write_tables(folder: Path, frames: "Mapping[str, pd.DataFrame]") -> None:
+    """Any table that is not among `frames` must be in the folder already, and sound."""
     for name, frame in frames.items():
-        write_atomically(folder / f"{name}.parquet", frame.to_parquet(index=False))
+        write_atomically(table_path(folder, name), frame.to_parquet(index=False))
+    paths = [table_path(folder, name) for name in (*TABLE_NAMES, *STATISTICS)]
+    lines = [_checksum_line(path, path.read_bytes()) for path in paths]
+    write_atomically(folder / CHECKSUMS, b"".join(lines))
 
 
-def stored_tables(folder: Path, manifest: Manifest) -> "Tables":
+def _checksum_line(path: Path, content: bytes) -> bytes:
+    return f"{hashlib.sha256(content).hexdigest()}  {path.name}\n".encode()
+
+
+def stored_tables(store: Store, manifest: Manifest) -> "Tables":
     """The tables of the runs that have ended, from the store."""
     from fedcvr_ray.results.assembly import assemble
 
-    store = Store(folder)
     run_ids = {entry.run_id for entry in manifest.entries}
     ended = [run_id for run_id in run_ids if store.has(run_id) or store.has_failed(run_id)]
     return assemble(manifest, {run_id: store.read(run_id) for run_id in ended})
@@ -106,15 +123,55 @@ def stored_tables(folder: Path, manifest: Manifest) -> "Tables":
 
 def read_tables(folder: Path) -> "Tables":
     """A study's tables. Those of an unfinished study hold the runs that have ended."""
-    import pandas as pd
+    return read_or_rebuild_tables(folder)[0]
 
+
+def read_or_rebuild_tables(folder: Path) -> "tuple[Tables, list[str]]":
+    """Also names the damaged tables that were built again in full. Nothing is written."""
     from fedcvr_ray.results.tables import Tables
 
-    manifest = Manifest.read(folder)
-    paths = {name: folder / f"{name}.parquet" for name in TABLE_NAMES}
-    if all(path.exists() for path in paths.values()):
-        return Tables(manifest.info, **{name: pd.read_parquet(paths[name]) for name in paths})
-    tables = stored_tables(folder, manifest)
+    manifest, store = Manifest.read(folder), Store(folder)
+    # In format 1 there are no checksums, and `runs` was the last table to be written.
+    last = table_path(folder, "runs") if manifest.format_version == 1 else folder / CHECKSUMS
+    finished = last.exists()
+    sound = _sound_tables(folder, manifest) if finished else {}
+    damaged = [name for name in (*TABLE_NAMES, *STATISTICS) if finished and name not in sound]
+    for name in damaged:
+        _warn(f"{table_path(folder, name)} is damaged or missing. It is built again from the runs.")
+    frames = {name: sound[name] for name in TABLE_NAMES if name in sound}
+    if len(frames) == len(TABLE_NAMES):
+        return Tables(manifest.info, **frames), damaged
+    tables = stored_tables(store, manifest)
+    lost = [
+        run_id
+        for run_id in dict.fromkeys(entry.run_id for entry in manifest.entries)
+        if store.is_damaged(run_id) or (finished and not store.has(run_id))
+        if not store.has_failed(run_id)
+    ]
+    if lost:
+        _warn(
+            f"{len(lost):,} run(s) in {store.folder} are damaged or missing, such as {lost[0]}, "
+            f"and are left out. `fedcvr tune --out {folder}` makes them again."
+        )
     if tables.runs.empty:
         raise InputError(f"{folder} has no finished run yet. Run `fedcvr tune --out {folder}`.")
-    return tables
+    return tables, [] if lost else damaged
+
+
+def _sound_tables(folder: Path, manifest: Manifest) -> "dict[str, Any]":
+    import pandas as pd
+    import pyarrow as pa
+
+    checksums = None if manifest.format_version == 1 else (folder / CHECKSUMS).read_bytes()
+    frames = {}
+    for name in (*TABLE_NAMES, *STATISTICS):
+        path = table_path(folder, name)
+        with suppress(pa.ArrowException, OSError, LookupError, TypeError, ValueError):
+            content = path.read_bytes()
+            if checksums is None or _checksum_line(path, content) in checksums:
+                frames[name] = pd.read_parquet(io.BytesIO(content))
+    return frames
+
+
+def _warn(message: str) -> None:
+    print(f"Warning: {message}", file=sys.stderr)

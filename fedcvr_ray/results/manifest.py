@@ -7,8 +7,9 @@ from typing import Any
 
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.results.packing import write_atomically
+from fedcvr_ray.version import RESULTS_VERSION
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 FORMAT = "fedcvr-ray results"
 
@@ -47,11 +48,14 @@ class Manifest:
     info: StudyInfo
     cells: list[dict[str, Any]]
     entries: list[Entry]
+    results_version: int = RESULTS_VERSION
+    format_version: int = FORMAT_VERSION
 
     def write(self, folder: Path) -> None:
         content = {
             "format": FORMAT,
-            "format_version": FORMAT_VERSION,
+            "format_version": self.format_version,
+            "results_version": self.results_version,
             "info": asdict(self.info),
             "cells": self.cells,
             "entries": [vars(entry) for entry in self.entries],
@@ -69,10 +73,19 @@ class Manifest:
                 f"{folder} is not a results folder: it has no readable {MANIFEST} of ours. "
                 "Give the folder that `fedcvr tune` wrote, or for a new study a new or empty one."
             )
-        if content["format_version"] > FORMAT_VERSION:
+        try:
+            version = content["format_version"]
+            if version <= FORMAT_VERSION:
+                info = StudyInfo(**content["info"])
+                entries = [Entry(**entry) for entry in content["entries"]]
+                results_version = 1 if version == 1 else content["results_version"]
+                return cls(info, content["cells"], entries, results_version, version)
+        except (KeyError, TypeError):
             raise InputError(
-                f"{folder} has format {content['format_version']}, and this version of fedcvr-ray "
-                f"reads up to {FORMAT_VERSION}. Upgrade fedcvr-ray."
-            )
-        entries = [Entry(**entry) for entry in content["entries"]]
-        return cls(StudyInfo(**content["info"]), content["cells"], entries)
+                f"{folder / MANIFEST} is damaged. Restore it from a copy, or make the study again "
+                "with another --out."
+            ) from None
+        raise InputError(
+            f"{folder} has format {version}, and this version of fedcvr-ray reads up to "
+            f"{FORMAT_VERSION}. Upgrade fedcvr-ray."
+        )

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fedcvr_ray.arrays import Floats, Table
+from fedcvr_ray.results.packing import Packed
 
 DIAGNOSTICS = (
     "train_loss", "clipped_share", "participants", "update_snr", "moment_snr", "tracking_snr",
@@ -19,3 +20,5 @@ class RunRecord:
     summary: dict[str, Any]
     tables: dict[str, Table] = field(default_factory=dict)
     weights: Floats | None = None
+    description: Packed | None = None
+    """What an export needs beside the weights. Runs stored in format 1 have none."""

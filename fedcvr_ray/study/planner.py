@@ -17,9 +17,7 @@ from fedcvr_ray.strategies.recipes import equals_fedavg
 from fedcvr_ray.streams import derive_key
 from fedcvr_ray.study.sources import Sources
 from fedcvr_ray.training.model import Model, build_model
-
-RESULTS_VERSION = 2
-"""Raise this whenever a change to the code alters results, so that stored runs are made again."""
+from fedcvr_ray.version import RESULTS_VERSION
 
 
 class Identity(NamedTuple):

@@ -1,13 +1,15 @@
 """What `run`, `sweep` and `load` return."""
 
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from functools import cached_property
+from pathlib import Path
 
 import pandas as pd
 
+from fedcvr_ray.errors import FedCVRError
+from fedcvr_ray.results.folder import STATISTICS, locked, read_or_rebuild_tables, write_tables
 from fedcvr_ray.results.tables import Tables
-
-STATISTICS = ("summary", "comparisons")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -42,3 +44,14 @@ class Results(Tables):
 
     def __repr__(self) -> str:
         return f"Results({len(self.runs)} runs; tables: {', '.join(self.keys())})"
+
+
+def read_and_mend(folder: Path) -> Results:
+    """A folder's results. Damaged tables are written again, unless it is busy or read-only."""
+    tables, damaged = read_or_rebuild_tables(folder)
+    results = Results.of(tables)
+    if damaged:
+        frames = {name: results[name] for name in damaged}
+        with suppress(FedCVRError), locked(folder):
+            write_tables(folder, frames)
+    return results

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,16 +13,19 @@ from fedcvr_ray.distributed.connection import caller_has_ray, connected
 from fedcvr_ray.errors import FedCVRError, InputError
 from fedcvr_ray.federation.run import Run
 from fedcvr_ray.results import folder
+from fedcvr_ray.results.earlier import keep_outdated, place_for_outdated
 from fedcvr_ray.results.packing import write_atomically
+from fedcvr_ray.results.record import RunRecord
 from fedcvr_ray.results.store import Store
 from fedcvr_ray.study.plan import StudyPlan
 from fedcvr_ray.study.study import Study
+from fedcvr_ray.study.trained import Describer
 from fedcvr_ray.tracking.content import listings
 from fedcvr_ray.tracking.tracker import Tracker, check_wandb
 from fedcvr_ray.workflow.in_process import compile_once
 from fedcvr_ray.workflow.options import Options
 from fedcvr_ray.workflow.progress import Meter
-from fedcvr_ray.workflow.results import STATISTICS, Results
+from fedcvr_ray.workflow.results import Results
 
 if TYPE_CHECKING:
     from fedcvr_ray.distributed.driver import StepResult
@@ -56,6 +59,16 @@ class Sweep:
             fit(self.expected, features, self.machine, options.actors)
         for warning in plan.warnings():
             print(f"Warning: {warning}", file=sys.stderr)
+        if place := place_for_outdated(out):
+            print(
+                f"{out} was made by another version of fedcvr-ray, whose runs this one does not "
+                "repeat exactly (CHANGELOG.md says what changed), so the runs are made again. "
+                f"The old results are kept in {place}, which you can load, report and export from.",
+                file=sys.stderr,
+            )
+        self.describer = Describer()
+        self.runs: dict[str, Run] = {}
+        """The runs that this command has started."""
 
     def complete(self) -> Outcome:
         options, plan = self.options, self.plan
@@ -67,7 +80,6 @@ class Sweep:
             if self.expected and not self.own_ray:
                 execute = self._executor(ray)  # A cluster that refuses us must change nothing.
             stack.enter_context(folder.locked(self.out))
-            stored_before = self.store.run_ids()
             self._begin()
             destination = options.wandb, options.project, options.entity
             self.tracker = stack.enter_context(
@@ -88,18 +100,19 @@ class Sweep:
                     execute("Runs", runs)
             results = self._publish()
         used, stored = plan.run_ids(), self.store.run_ids()
-        made, reused = used & stored - stored_before, used & stored_before
+        made, reused = used & stored & set(self.runs), used & stored - set(self.runs)
         return Outcome(results, len(made), len(reused), len(stored - used), len(used - stored))
 
     def _begin(self) -> None:
+        keep_outdated(self.out)
         manifest = self.plan.manifest()
         if not (self.out / folder.MANIFEST).exists():
             manifest.write(self.out)  # First, since it is what marks the folder as ours.
         if not manifest.info.public_data:
             folder.keep_secret(self.out, self.secret)
+        folder.withdraw_tables(self.out)
         write_atomically(self.out / folder.STUDY_FILE, self.study.to_toml().encode())
         manifest.write(self.out)
-        folder.withdraw_tables(self.out)
 
     def _executor(self, stack: ExitStack) -> Callable[[str, Sequence[Run]], None]:
         datasets, options = self.plan.planner.datasets, self.options
@@ -120,6 +133,13 @@ class Sweep:
             tuner.allocate(self.expected)
 
         def execute(title: str, runs: Sequence[Run]) -> None:
+            self.runs |= {run.run_id: run for run in runs}
+            for run in runs:
+                if self.store.is_damaged(run.run_id):
+                    print(
+                        f"The file of run {run.run_id} is damaged. It is made again.",
+                        file=sys.stderr,
+                    )
             with Meter(title, runs, tuner.capacity().cores).shown() as self.meter:
                 tuner.execute(runs)
 
@@ -127,11 +147,20 @@ class Sweep:
 
     def _receive(self, parcel: "StepResult") -> None:
         for record in parcel.records:
-            self.store.write(record)
+            self.store.write(self._described(record))
             self._track(record.run_id)
         for run_id, saved in parcel.checkpoints.items():
             self.store.write_checkpoint(run_id, saved)
         self.meter.update([record.run_id for record in parcel.records], parcel.shares_done)
+
+    def _described(self, record: RunRecord) -> RunRecord:
+        """The record with all that an export needs, so that it will need no other file."""
+        if record.weights is None:
+            return record
+        run = self.runs[record.run_id]
+        dataset = self.plan.planner.dataset(run.settings)
+        trained = self.describer.describe(dataset, run.settings, run.model, record.weights)
+        return replace(record, description=trained.packed())
 
     def _track_stored(self) -> None:
         self.untracked = listings(self.plan.manifest())
@@ -145,8 +174,8 @@ class Sweep:
     def _publish(self) -> Results:
         manifest = self.plan.manifest()
         manifest.write(self.out)
-        results = Results.of(folder.stored_tables(self.out, manifest))
-        names = (*STATISTICS, *folder.TABLE_NAMES)
+        results = Results.of(folder.stored_tables(self.store, manifest))
+        names = (*folder.STATISTICS, *folder.TABLE_NAMES)
         folder.write_tables(self.out, {name: results[name] for name in names})
         if self.options.report:
             from fedcvr_ray.analysis.report import write_report

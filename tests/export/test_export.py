@@ -14,10 +14,13 @@ from fedcvr_ray.cli.main import main
 from fedcvr_ray.datasets.reading.schema_file import BUNDLED
 from fedcvr_ray.datasets.splits import split_site
 from fedcvr_ray.errors import InputError
-from fedcvr_ray.export.card import PLAIN_TORCH
 from fedcvr_ray.export.exporting import export_run
+from fedcvr_ray.export.plain_torch import PLAIN_TORCH
 from fedcvr_ray.export.prediction import predict
-from fedcvr_ray.study.stored import stored_run
+from fedcvr_ray.results.folder import read_secret
+from fedcvr_ray.results.store import Store
+from fedcvr_ray.study.plan import StudyPlan
+from fedcvr_ray.study.reading import study_from
 
 MODULE = """
 from torch import nn
@@ -55,7 +58,9 @@ arm = [
 def folder(tmp_path_factory, fedcvr):
     place = tmp_path_factory.mktemp("study")
     (place / "net.py").write_text(MODULE)
-    (place / "mine.csv").write_bytes((BUNDLED / "long_beach_va.csv").read_bytes())
+    # Two of these patients have `ca`, so the site's statistics of it would be withheld.
+    mine = pd.read_csv(BUNDLED / "long_beach_va.csv").drop(columns="ca")
+    mine.to_csv(place / "mine.csv", index=False)
     schema = (BUNDLED / "cardio.toml").read_text().replace("public = true", "public = false")
     schema = re.sub(r'(\[features.cp\][^[]*?kind = )"code"', r'\1"category"', schema)
     (place / "drafted.toml").write_text(schema)
@@ -69,23 +74,36 @@ def runs(folder):
     return load(folder).runs.set_index("arm")
 
 
+@pytest.fixture(scope="module")
+def planned(folder):
+    """By arm, the run as the study plans it, and its data."""
+    plan = StudyPlan(study_from(folder / "study.toml", {}), Store(folder), read_secret(folder))
+    return {
+        slot.cell.arm: (plan.planned(slot.final), plan.planner.dataset(slot.final.settings))
+        for slot in plan.slots
+    }
+
+
 def header(path):
     with safe_open(path, "numpy") as file:
         return file.metadata()
 
 
 @pytest.mark.parametrize("arm", ["private", "site", "own constants", "logistic", "module"])
-def test_predict_repeats_the_run_and_plain_torch_repeats_predict(folder, runs, tmp_path, arm):
+def test_predict_repeats_the_run_and_plain_torch_repeats_predict(
+    folder, runs, planned, tmp_path, arm
+):
     row = runs.loc[arm]
     model, card = export_run(folder, row["run_id"][:10], tmp_path)
-    run, dataset, _ = stored_run(folder, row["run_id"])
+    run, dataset = planned[arm]
     code = {}
     exec(MODULE + card.read_text().split("```python")[1].split("```")[0], code)
     flags = ["--model", f"{folder.parent}/net.py:Net"] if arm == "module" else []
     scored = []
-    for site, name in zip(dataset.sites, ["cleveland", "long_beach_va", "framingham"], strict=True):
+    files = [BUNDLED / "cleveland.csv", folder.parent / "mine.csv", BUNDLED / "framingham.csv"]
+    for site, file in zip(dataset.sites, files, strict=True):
         rows = split_site(site, run.settings, False).held_out
-        pd.read_csv(BUNDLED / f"{name}.csv").iloc[rows].to_csv(tmp_path / "rows.csv", index=False)
+        pd.read_csv(file).iloc[rows].to_csv(tmp_path / "rows.csv", index=False)
         out = tmp_path / "risks.csv"
         words = ["predict", model, tmp_path / "rows.csv", "--site", site.name, "--out", out]
         assert main([*map(str, words), *flags]) == 0
@@ -171,7 +189,7 @@ def test_predict_refuses_what_is_not_a_sound_export(folder, runs, tmp_path):
         with pytest.raises(InputError, match="fedcvr export"):
             predict(wrong, rows)
     state, described = safetensors.numpy.load_file(model), header(model)
-    safetensors.numpy.save_file(state, model, described | {"format_version": "2"})
+    safetensors.numpy.save_file(state, model, described | {"format_version": "3"})
     with pytest.raises(InputError, match="Upgrade"):
         predict(model, rows)
     safetensors.numpy.save_file(state | {"0.bias": state["0.bias"] + 1}, model, described)
@@ -179,9 +197,10 @@ def test_predict_refuses_what_is_not_a_sound_export(folder, runs, tmp_path):
         predict(model, rows)
 
 
-def test_a_layer_that_is_frozen_under_privacy_comes_back_as_it_was(folder, runs, tmp_path):
+def test_a_layer_that_is_frozen_under_privacy_comes_back_as_it_was(folder, runs, planned, tmp_path):
     path, _ = export_run(folder, runs.loc["frozen", "run_id"], tmp_path)
-    run, dataset, record = stored_run(folder, runs.loc["frozen", "run_id"])
+    run, dataset = planned["frozen"]
+    record = Store(folder).read(run.run_id)
     scored = predict(path, BUNDLED / "cleveland.csv", module=f"{folder.parent}/net.py:Frozen")
     expected = run.model.logits(record.weights[None], dataset.sites[0].features)[0]
     np.testing.assert_array_equal(scored["logit"], expected)

@@ -1,0 +1,58 @@
+"""Files of a results folder that are no longer as they were written."""
+
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from fedcvr_ray import InputError, load
+from fedcvr_ray.cli.main import main
+from fedcvr_ray.export.exporting import export_run
+
+OPTIONS = ("--wandb", "disabled", "--cpus", 1, "--no-report")
+
+
+@pytest.fixture(scope="module")
+def sound(tmp_path_factory, fedcvr):
+    out = tmp_path_factory.mktemp("sound")
+    fedcvr("tune", "--rounds", 2, "--model", "logistic", "--seed", 1, 2, 3, "--out", out, *OPTIONS)
+    return out
+
+
+@pytest.fixture
+def folder(sound, tmp_path):
+    return Path(shutil.copytree(sound, tmp_path / "results"))
+
+
+def test_damaged_runs_are_refused_by_export_and_made_again(folder, fedcvr):
+    before = load(folder).runs
+    zeroed, altered = (folder / "runs" / f"{run_id}.safetensors" for run_id in before["run_id"][:2])
+    content = zeroed.read_bytes()
+    zeroed.write_bytes(
+        content[: 8 + int.from_bytes(content[:8], "little")].ljust(len(content), b"\0")
+    )
+    altered.write_bytes(altered.read_bytes().replace(b'"rounds\\": 2', b'"rounds\\": 3'))
+    for path in (zeroed, altered):
+        with pytest.raises(InputError, match=r"is damaged.*fedcvr tune"):
+            export_run(folder, path.stem)
+    done = fedcvr("tune", "--out", folder, *OPTIONS)
+    assert done.stderr.count("is damaged") == 2 and "2 made, 1 reused" in done.stdout
+    assert load(folder).runs["weights_sha256"].equals(before["weights_sha256"])
+
+
+def test_damaged_tables_are_built_again(folder, sound, capsys):
+    cut, altered = folder / "runs.parquet", folder / "sites.parquet"
+    cut.write_bytes(cut.read_bytes()[:-50])
+    pd.read_parquet(altered).assign(auc=1.0).to_parquet(altered)
+    (folder / "summary.parquet").write_bytes(b"")
+    for name in ("runs", "sites"):
+        assert load(folder)[name].to_csv() == load(sound)[name].to_csv()
+    assert "sites.parquet is damaged" in capsys.readouterr().err
+
+    assert main(["report", str(folder)]) == 0
+    for name in ("runs.parquet", "sites.parquet", "summary.parquet"):
+        pd.testing.assert_frame_equal(pd.read_parquet(folder / name), pd.read_parquet(sound / name))
+    capsys.readouterr()
+    load(folder)
+    assert not capsys.readouterr().err
