@@ -51,7 +51,7 @@ def tenfold(tables: Tables, new_cells: bool) -> Tables:
 
 def timed(name: str, tables: Tables, folder: Path) -> float:
     wall, cpu = time.perf_counter(), time.process_time()
-    write_report([tables], folder / name, processes=2)
+    write_report([tables], folder / name)
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     print(f"{name:26}{len(tables.runs):5} runs {wall:6.2f} s wall {cpu:6.2f} s CPU")
     return wall

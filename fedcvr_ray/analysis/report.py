@@ -9,7 +9,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from fedcvr_ray.analysis.contents import sections
-from fedcvr_ray.analysis.drawing.figure_files import render
+from fedcvr_ray.analysis.drawing import figure_files
 from fedcvr_ray.analysis.evidence.combining import combined
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.tables.table_files import as_csv, as_latex
@@ -24,14 +24,14 @@ _MANIFEST = ".report-files"
 _OWN_FILE = re.compile(r"(figures|tables)/\w+\.(png|pdf|csv|tex)")
 
 
-def write_report(studies: Sequence[Tables], folder: Path, *, processes: int = 1) -> Path:
-    """Report on the studies together, on at most `processes` cores, and return the page's path."""
+def write_report(studies: Sequence[Tables], folder: Path) -> Path:
+    """Report on the studies together, and return the page's path."""
     if empty := [tables.info.name for tables in studies if tables.runs.empty]:
         raise InputError(f"{empty[0]}: no run has finished yet. Resume it with fedcvr tune.")
     study = Evidence(combined([shareable_tables(tables) for tables in studies]))
     contents = sections(study)
     charts = [chart for section in contents for chart in section.charts]
-    files = {f"figures/{name}": data for name, data in render(charts, processes).items()}
+    files = {f"figures/{name}": data for c in charts for name, data in figure_files(c).items()}
     images = {c.name: base64.b64encode(files[f"figures/{c.name}.png"]).decode() for c in charts}
     for section in contents:
         for table in (*section.tables, *section.files_only):

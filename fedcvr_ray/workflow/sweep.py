@@ -181,7 +181,7 @@ class Sweep:
             from fedcvr_ray.analysis.report import write_report
 
             try:
-                write_report([results], self.out, processes=self.machine.cores)
+                write_report([results], self.out)
             except InputError as error:  # Work has been done by now, so this is no bad input.
                 raise FedCVRError(f"{error} The runs and their tables are stored.") from None
         return results

@@ -1,13 +1,15 @@
+import struct
+import sys
 from itertools import combinations
 
+import matplotlib
 import numpy as np
 import pytest
-from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.text import Text
+from matplotlib.backends.backend_agg import RendererAgg
 
-from fedcvr_ray.analysis.charts.chart import Axis, Chart, Panel, Series, Style
+from fedcvr_ray.analysis.charts.chart import Axis, Chart, Heat, Panel, Series, Style
 from fedcvr_ray.analysis.contents import sections
-from fedcvr_ray.analysis.drawing.layout import draw
+from fedcvr_ray.analysis.drawing import drawn, figure_files
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.statistics import summary
 
@@ -16,7 +18,36 @@ def charts(tables):
     return {chart.name: chart for section in sections(Evidence(tables)) for chart in section.charts}
 
 
-@pytest.mark.filterwarnings("ignore:Glyph")
+class TextRecorder(RendererAgg):
+    """Records each text that is really drawn; a figure also holds hidden tick labels."""
+
+    def __init__(self, figure):
+        super().__init__(*figure.bbox.size, figure.dpi)
+        self.texts = []
+        for text in figure.findobj(matplotlib.text.Text):
+            text.set_gid(text)
+        figure.draw(self)
+
+    def open_group(self, name, gid=None):
+        if name == "text":
+            self.texts.append((gid.get_text(), gid.get_window_extent(self).padded(-2)))
+
+
+def legible_texts(chart):
+    """The chart's texts, after checking that each lies within the figure and clear of the rest."""
+    with drawn(chart) as figure:
+        boxes = TextRecorder(figure).texts
+    assert len(boxes) > len(chart.panels)
+    assert figure.get_figwidth() == 3.5
+    assert figure.get_figheight() < 9
+    for text, box in boxes:
+        assert figure.bbox.contains(*box.min), (chart.name, text)
+        assert figure.bbox.contains(*box.max), (chart.name, text)
+    clashes = [(a, b) for (a, one), (b, other) in combinations(boxes, 2) if one.overlaps(other)]
+    assert not clashes, chart.name
+    return [text for text, _ in boxes]
+
+
 def test_no_text_overlaps_or_is_clipped_and_no_panel_is_empty(shaped, shape):
     for chart in charts(shaped(shape)).values():
         for panel in chart.panels:
@@ -28,19 +59,47 @@ def test_no_text_overlaps_or_is_clipped_and_no_panel_is_empty(shaped, shape):
                 else [s.y for s in panel.series if s.x is not None]
             )
             assert any(np.isfinite(np.asarray(each, float)).any() for each in values)
-        figure = draw(chart)
-        figure.set_dpi(300)
-        renderer = FigureCanvasAgg(figure).get_renderer()
-        boxes = [
-            (t.get_text(), t.get_window_extent(renderer).padded(-2)) for t in figure.findobj(Text)
-        ]
-        assert figure.get_figwidth() == 3.5
-        assert figure.get_figheight() < 9
-        for text, box in boxes:
-            assert figure.bbox.contains(*box.min), (chart.name, text)
-            assert figure.bbox.contains(*box.max), (chart.name, text)
-        clashes = [(a, b) for (a, one), (b, other) in combinations(boxes, 2) if one.overlaps(other)]
-        assert not clashes, chart.name
+        legible_texts(chart)
+
+
+LONG = ["WWMM" * 30, "a hospital with a very long name, " * 5, "$\\bad{ 50% & x_1$"]
+POINTS = Style("#123456", (), "o")
+
+
+def hard_charts():
+    close = (1, 1.01, 1.02, 5, 100_000, 120_000)
+    x, y = Axis(LONG[1], log=True, ticks=close), Axis(LONG[0], log=True)
+    lines = [Series(name, POINTS, close, np.geomspace(1e-9, 1e5, 6)) for name in LONG]
+    yield Chart("twelve", "", [Panel(LONG[at % 3], x, y, lines) for at in range(12)])
+    wide = [Series("", POINTS, [0, 250_000], [-123_456, 654_321])]
+    yield Chart("apart", "", [Panel(name, Axis(name), Axis(name), wide) for name in LONG], 2)
+    flat = [Series("", POINTS, [3], [0.5])]
+    yield Chart("one point", "", [Panel("", Axis("x", log=True), Axis("y", log=True), flat)])
+    zeros = [Series("", POINTS, [1, 2], [0, np.nan])]
+    yield Chart("nothing positive", "", [Panel("", Axis("x"), Axis("y", log=True), zeros)])
+    names = Axis("Site", categories=tuple(LONG))
+    heat = Heat(np.array([[0.1, np.nan, -0.2]] * 3), [["0.10", "", "-0.20"]] * 3)
+    yield Chart("heat", "", [Panel(LONG[1], names, names, heat=heat)])
+
+
+@pytest.mark.filterwarnings("error::UserWarning", "error::RuntimeWarning")
+@pytest.mark.parametrize("chart", list(hard_charts()), ids=lambda chart: chart.name)
+def test_long_names_and_crowded_ticks_stay_legible(chart):
+    assert "…" not in legible_texts(chart)
+
+
+def test_files_are_fit_for_a_paper_whatever_the_callers_style():
+    chart = Chart("c", "", [Panel(LONG[2], Axis("σ"), Axis("y"), [Series("_a", POINTS, [1], [2])])])
+    files = figure_files(chart)
+    assert {LONG[2], "_a"} <= set(legible_texts(chart))
+    assert struct.unpack(">I", files["c.png"][16:20]) == (3.5 * 300,)
+    assert b"/CIDFontType2" in files["c.pdf"] and b"/Type3" not in files["c.pdf"]
+    theirs = {"text.usetex": True, "savefig.bbox": "tight", "font.size": 30, "pdf.fonttype": 3}
+    with matplotlib.rc_context(theirs):
+        before = matplotlib.rcParams.copy(), "matplotlib.pyplot" in sys.modules
+        assert figure_files(chart) == files
+        assert dict.__eq__(before[0], matplotlib.rcParams)  # A plain == would choose a backend.
+        assert before[1] == ("matplotlib.pyplot" in sys.modules)
 
 
 def test_the_default_study_has_each_figure(shaped):
@@ -72,15 +131,16 @@ def test_plotted_values_are_the_tables_values(shaped):
     assert np.allclose([curve.y, *curve.y_range], [by_round.mean(), by_round.min(), by_round.max()])
 
 
-def test_a_point_is_drawn_where_its_ticks_say():
-    series = Series("", Style("#123456", None, "o"), [10, 100], [0.25, 0.75])
-    axes = Axis("x", log=True, ticks=(10, 100)), Axis("y", ticks=(0.25, 0.75))
-    figure = draw(Chart("test", "", [Panel("", *axes, [series])]))
-    [points] = [each for each in figure.artists if each.get_color() == "#123456"]
-    texts = {text.get_text(): text.get_position() for text in figure.findobj(Text)}
-    assert texts["0.75"][1] < texts["0.25"][1]  # Measured from the top.
-    assert points.get_ydata() == pytest.approx([texts["0.25"][1], texts["0.75"][1]], abs=3)
-    assert points.get_xdata() == pytest.approx([texts["10"][0], texts["100"][0]], abs=8)
+def test_equal_axes_share_limits_that_hold_every_bar():
+    x, y = Axis("x", log=True, ticks=(10, 100)), Axis("y")
+    low = Series("", POINTS, [10, 100], [0.25, 0.5], y_range=([0.1, 0.4], [0.3, 0.6]))
+    level = Series("", POINTS, None, 0.9)
+    own = Panel("", x, Axis("risk", limits=(0, 0.2)), [low])
+    with drawn(Chart("", "", [Panel("", x, y, [low]), Panel("", x, y, [level]), own])) as figure:
+        first, second, third = (axes.get_ylim() for axes in figure.axes)
+        assert {axes.get_xscale() for axes in figure.axes} == {"log"}
+    assert first == second == pytest.approx((0.1 - 0.048, 0.9 + 0.048))
+    assert third == pytest.approx((-0.012, 0.212))
 
 
 def test_a_strategy_keeps_its_colour(shaped):

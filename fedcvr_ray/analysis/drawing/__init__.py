@@ -1,1 +1,0 @@
-"""Charts as PNG and PDF. The only package that imports matplotlib."""
