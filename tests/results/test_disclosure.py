@@ -228,6 +228,17 @@ def test_a_run_that_is_tested_on_the_clinic_alone_shares_no_figure(study, tmp_pa
     assert "withheld in 1 of 2 finished runs" in shared_text(tables, tmp_path)
 
 
+def test_a_study_of_thirty_patients_has_a_report_and_a_card_without_figures(tmp_path):
+    rows = pd.DataFrame({"person": range(30), "score": range(30), "died": [0, 1] * 15})
+    rows.assign(sex="male", diagnosis="angina").to_csv(tmp_path / "few.csv", index=False)
+    (tmp_path / "schema.toml").write_text(SCHEMA)
+    data = {"sites": str(tmp_path / "few.csv"), "schema": str(tmp_path / "schema.toml")}
+    sweep = {"sigma": [0, 1], "clients": [1, 10], "seed": [1, 2], "rounds": 2}
+    text = shared_text(run_study(study_from(data | sweep, {})), tmp_path)
+    assert "No run gave a pooled AUC that rests on enough people to share" in text
+    assert "| brier | – |" in text
+
+
 def test_a_released_folder_of_own_data_is_shared_by_the_same_rule(tmp_path):
     old = fedcvr_ray.load(Path(__file__).parents[1] / "fixtures/results-1")
     own = replace(old, info=replace(old.info, public_data=False))

@@ -126,7 +126,8 @@ def _test_to_train(runs: Sequence[Row]) -> float:
     holdouts = {run["holdout"] for run in runs}
     if len(holdouts) == 1 and None not in holdouts:
         return 0.0  # The test rows are one whole site, whatever the split.
-    if any(run.get("rows_per_client") or not run.get("training_rows") for run in runs):
-        # Synthetic rows, however many, stand on the real rows that they were drawn from.
+    withheld = not all(run.get("training_rows") and run.get("test_rows") for run in runs)
+    # Synthetic rows, however many, are worth only the real rows that they were drawn from.
+    if withheld or any(run.get("rows_per_client") for run in runs):
         return 1 / (len(holdouts) - 1) if len(holdouts) > 1 else _USUAL_TEST_TO_TRAIN
     return sum(run["test_rows"] for run in runs) / sum(run["training_rows"] for run in runs)
