@@ -186,3 +186,19 @@ def test_a_kill_while_old_results_are_put_aside_loses_nothing(own, tmp_path_fact
         if next(steps) >= 0:
             break
     assert last_step > 12
+
+
+def test_format_2_loads_reports_tunes_exports_and_predicts(tmp_path, fedcvr, capsys):
+    fixture, folder = FIXTURES / "own-study-2", tmp_path / "results"
+    shutil.copytree(fixture / "results", folder)
+    stored = run_ids(folder)
+    assert main(["report", str(folder)]) == 0
+    assert "damaged" not in capsys.readouterr().err
+    (tmp_path / "other.toml").write_text('rounds = 1\nmodel = "logistic"')
+    options = ("--wandb", "disabled", "--cpus", 1, "--no-report")
+    fedcvr("tune", tmp_path / "other.toml", "--out", folder, *options)
+    for arm, expected in pd.read_csv(fixture / "risks.csv").items():
+        module = f"{OWN}/net.py:Net" if arm == "module" else None
+        for model in (fixture / f"exports/{arm}.safetensors", export_run(folder, stored[arm])[0]):
+            risks = predict(model, OWN / "patients.csv", "south", module)["risk"]
+            assert risks[:20].tolist() == pytest.approx(expected.tolist(), abs=1e-6)
