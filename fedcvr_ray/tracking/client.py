@@ -52,6 +52,8 @@ RETRIES = 2
 PAGE = 500
 PAUSES_TO_CONFIRM = (0, 0.2, 1, 3)
 """A server may take a moment to show that a run has finished."""
+REPORT_SECONDS = 240
+"""The report API makes about a hundred requests, each with its own time limit."""
 ID_IS_SPENT = re.compile(r"deleted|Duplicate entry|\b409\b")
 """How servers word their refusal of a deleted run's id."""
 _NEWS = os.dup(sys.stdout.fileno())
@@ -230,6 +232,7 @@ def serve() -> None:
     if job.mode in ("auto", "offline"):
         log_offline(job, listings)
     elif (uploader := Uploader(job)).upload_all(listings) and job.mode == "sync":
+        _tell(extra_seconds=REPORT_SECONDS)
         from fedcvr_ray.tracking.report import save_report
 
         _tell(report_url=save_report(job, uploader.api, uploader.entity, uploader.wandb_ids))

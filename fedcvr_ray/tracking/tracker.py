@@ -189,7 +189,7 @@ class Tracker:
                 if "error" in news:
                     self.last_error = news["error"]
                 elif self.online:
-                    self._waiting_since = time.monotonic()
+                    self._waiting_since = time.monotonic() + news.get("extra_seconds", 0)
 
 
 def sync(folder: Path, project: str | None, entity: str | None, share_diagnostics: bool) -> str:
