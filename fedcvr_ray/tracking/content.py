@@ -62,7 +62,7 @@ def run_content(
         if name not in withheld
     }
     settings = {*DECLARED, *_own_settings(row), *listing.labels, "adaptive_clip", "privacy_target"}
-    outcomes = row.keys() - settings - {"run_id", "own_settings"} | set(GUARANTEE)
+    outcomes = (row.keys() - settings - {"run_id", "own_settings"}) | set(GUARANTEE)
     columns = {
         name: values.tolist()
         for name, values in record.tables.get("rounds", {}).items()

@@ -231,7 +231,8 @@ def test_each_run_is_logged_once_after_a_kill(tmp_path, read_back, client_too):
     eventually(lambda: logged(tmp_path))
     parent = psutil.Process(command.pid)
     for process in [parent, *(parent.children(recursive=True) if client_too else [])]:
-        process.send_signal(signal.SIGKILL)
+        with suppress(psutil.NoSuchProcess):  # wandb-core ends after each batch.
+            process.send_signal(signal.SIGKILL)
     command.wait()
     track(tmp_path, run_ids)
     eventually(lambda: not clients_at_work(tmp_path))
