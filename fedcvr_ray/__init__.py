@@ -8,14 +8,32 @@ from fedcvr_ray.version import __version__
 
 if TYPE_CHECKING:
     from fedcvr_ray.api import Results, load, run, sweep
+    from fedcvr_ray.strategies.base import Replies, Strategy
+    from fedcvr_ray.strategies.clients import Clients
+    from fedcvr_ray.strategies.recipes import (
+        FedAdagrad,
+        FedAdam,
+        FedAvg,
+        FedAvgM,
+        FedCVR,
+        FedProx,
+        FedYogi,
+        Scaffold,
+    )
 
-__all__ = ["FedCVRError", "InputError", "Results", "__version__", "load", "run", "sweep"]
+__all__ = [
+    "Clients", "FedAdagrad", "FedAdam", "FedAvg", "FedAvgM", "FedCVR", "FedCVRError", "FedProx",
+    "FedYogi", "InputError", "Replies", "Results", "Scaffold", "Strategy", "__version__", "load",
+    "run", "sweep",
+]  # fmt: skip
+_IN_API = ("Results", "load", "run", "sweep")
 
 
 def __getattr__(name: str) -> Any:
     """Imports on first use, so that `--help` and Ray's workers load only what they need."""
     if name in __all__:
-        return getattr(import_module("fedcvr_ray.api"), name)
+        module = "api" if name in _IN_API else "strategies.recipes"
+        return getattr(import_module(f"fedcvr_ray.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -1,6 +1,6 @@
 """Array types that the layers pass to each other."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +41,30 @@ class ClientRows:
             return self
         starts, ends = self.visits[self.starts], self.visits[self.starts + self.sizes]
         return ClientRows(self.features, self.labels, self.index, starts, ends - starts)
+
+
+def joined(
+    parts: Sequence[ClientRows], join: Callable[[list[Floats]], Floats] = np.concatenate
+) -> ClientRows:
+    """The parts' clients, one after another. `join` joins their matrices, and may cache them."""
+    if len(parts) == 1:
+        return parts[0]
+
+    def shifted(arrays: list[Integers], lengths: list[int]) -> Integers:
+        offsets = np.cumsum(lengths) - lengths
+        return np.concatenate(arrays) + np.repeat(offsets, [len(array) for array in arrays])
+
+    bounds = [np.arange(len(p.index) + 1) if p.visits is None else p.visits for p in parts]
+    lengths = [len(part.index) for part in parts]
+    visits = np.append(shifted([each[:-1] for each in bounds], lengths), sum(lengths))
+    return ClientRows(
+        join([part.features for part in parts]),
+        join([part.labels for part in parts]),
+        shifted([part.index for part in parts], [len(part.labels) for part in parts]),
+        shifted([part.starts for part in parts], [len(each) - 1 for each in bounds]),
+        np.concatenate([part.sizes for part in parts]),
+        None if all(part.visits is None for part in parts) else visits,
+    )
 
 
 def spans(starts: Integers, stops: Integers) -> tuple[Integers, Integers]:

@@ -25,13 +25,30 @@ NOISE_SETTINGS = ("sigma", "epsilon", "epsilon_patient")
 """The three ways to set the noise. A run has one."""
 
 
+STRATEGY_SETTINGS = ("server_lr", "beta1", "beta2", "tau", "mu")
+"""Those that matter only to a strategy whose constructor has them."""
+
+
 def is_built_in_model(name: str) -> bool:
     return re.fullmatch(r"logistic|mlp(-[1-9][0-9]{0,17})+", name) is not None
 
 
-def setting(default: Any, group: str, text: str, *, shown: str | None = None) -> Any:
-    """A field of `Settings`. `shown` describes a default that depends on other settings."""
-    return field(default=default, metadata={"group": group, "help": text, "shown": shown})
+def setting(
+    default: Any,
+    group: str,
+    text: str,
+    *,
+    shown: str | None = None,
+    needs: Literal["federation", "network"] | None = None,
+    search: Literal["list", "grid"] | None = None,
+) -> Any:
+    """A field of `Settings`.
+
+    `shown` describes a default that depends on other settings. `needs` says what a run must have
+    for it to matter. `search` says that it can be searched, and whether it has a built-in grid.
+    """
+    facts = {"group": group, "help": text, "shown": shown, "needs": needs, "search": search}
+    return field(default=default, metadata=facts)
 
 
 @dataclass(frozen=True)
@@ -75,46 +92,80 @@ class Settings:
         None, "Federation", "clients in all, shared among sites by their rows", shown="one per site"
     )
     partition: Literal["iid", "label", "quantity", "feature"] = setting(
-        "iid", "Federation", "how a site's rows are divided among its clients"
+        "iid", "Federation", "how a site's rows are divided among its clients", needs="federation"
     )
     alpha: Positive | None = setting(
-        0.5, "Federation", "Dirichlet concentration of label and quantity; lower is more skewed"
+        0.5,
+        "Federation",
+        "Dirichlet concentration of label and quantity; lower is more skewed",
+        needs="federation",
     )
     rows_per_client: Count | None = setting(
-        None, "Federation", "draw synthetic clients of this size in place of dividing the real rows"
+        None,
+        "Federation",
+        "draw synthetic clients of this size in place of dividing the real rows",
+        needs="federation",
     )
     participation: Share | None = setting(
-        1.0, "Federation", "the chance that a client is asked in a round"
+        1.0, "Federation", "the chance that a client is asked in a round", needs="federation"
     )
     clients_per_round: Count | None = setting(
-        None, "Federation", "the expected number of clients asked; replaces participation"
+        None,
+        "Federation",
+        "the expected number of clients asked; replaces participation",
+        needs="federation",
     )
     client_dropout: BelowOne = setting(
-        0.0, "Federation", "the share of those asked that never answer"
+        0.0, "Federation", "the share of those asked that never answer", needs="federation"
     )
-    rounds: Count = setting(100, "Federation", "communication rounds")
+    rounds: Count = setting(
+        100, "Federation", "communication rounds", needs="network", search="list"
+    )
 
-    model: str = setting("mlp-64-32", "Local training", "logistic, mlp-W-W..., or file.py:Name")
-    dropout: BelowOne | None = setting(0.3, "Local training", "dropout after each hidden layer")
+    model: str = setting(
+        "mlp-64-32", "Local training", "logistic, mlp-W-W..., or file.py:Name", needs="network"
+    )
+    dropout: BelowOne | None = setting(
+        0.3, "Local training", "dropout after each hidden layer", needs="network", search="list"
+    )
     init: Literal["xavier", "torch"] = setting(
         "xavier",
         "Local training",
         "a built-in model's first weights: Xavier-uniform, or nn.Linear's after manual_seed",
+        needs="network",
     )
-    local_epochs: Count | None = setting(5, "Local training", "passes over a client's rows a round")
+    local_epochs: Count | None = setting(
+        5, "Local training", "passes over a client's rows a round", needs="network", search="list"
+    )
     local_steps: Count | None = setting(
-        None, "Local training", "steps a round; replaces local_epochs; epochs run on across rounds"
+        None,
+        "Local training",
+        "steps a round; replaces local_epochs; epochs run on across rounds",
+        needs="network",
+        search="list",
     )
-    batch_size: Count = setting(32, "Local training", "rows in a step")
+    batch_size: Count = setting(
+        32, "Local training", "rows in a step", needs="network", search="list"
+    )
     client_optimizer: Literal["adam", "sgd"] = setting(
-        "adam", "Local training", "the clients' optimiser, fresh each round"
+        "adam",
+        "Local training",
+        "the clients' optimiser, fresh each round",
+        needs="network",
+        search="list",
     )
-    client_lr: Positive = setting(0.001, "Local training", "the clients' learning rate")
+    client_lr: Positive = setting(
+        0.001, "Local training", "the clients' learning rate", needs="network", search="grid"
+    )
     positive_weight: Positive = setting(
-        1.0, "Local training", "a positive row's weight in the loss"
+        1.0, "Local training", "a positive row's weight in the loss", search="grid"
     )
     finetune_epochs: Annotated[int, Interval(ge=0, le=10_000)] = setting(
-        0, "Local training", "epochs for which each site personalises the final model"
+        0,
+        "Local training",
+        "epochs for which each site personalises the final model",
+        needs="federation",
+        search="list",
     )
 
     strategy: str = setting(
@@ -124,18 +175,34 @@ class Settings:
         "or a baseline: " + ", ".join(BASELINES),
     )
     server_lr: Positive | None = setting(
-        None, "Strategy", "the server's learning rate", shown="by strategy"
+        None, "Strategy", "the server's learning rate", shown="by strategy", search="grid"
     )
-    beta1: BelowOne | None = setting(None, "Strategy", "first-moment decay", shown="by strategy")
-    beta2: BelowOne | None = setting(None, "Strategy", "second-moment decay", shown="by strategy")
+    beta1: BelowOne | None = setting(
+        None, "Strategy", "first-moment decay", shown="by strategy", search="list"
+    )
+    beta2: BelowOne | None = setting(
+        None, "Strategy", "second-moment decay", shown="by strategy", search="list"
+    )
     tau: Positive | None = setting(
-        None, "Strategy", "added to the root of the second moment", shown="by strategy"
+        None,
+        "Strategy",
+        "added to the root of the second moment",
+        shown="by strategy",
+        search="grid",
     )
     mu: NonNegative | None = setting(
-        None, "Strategy", "the weight of FedProx's proximal term", shown="by strategy"
+        None,
+        "Strategy",
+        "the weight of FedProx's proximal term",
+        shown="by strategy",
+        search="grid",
     )
     weighting: Literal["rows", "equal"] = setting(
-        "rows", "Strategy", "each client's weight in the mean update"
+        "rows",
+        "Strategy",
+        "each client's weight in the mean update",
+        needs="federation",
+        search="list",
     )
 
     mechanism: Literal["local", "central", "record"] = setting(
@@ -143,6 +210,7 @@ class Settings:
         "Privacy",
         "who adds noise: each client to its update, the server to the sum, or each client to "
         "each step (DP-SGD)",
+        needs="federation",
     )
     sigma: Annotated[float, Interval(ge=0, le=1e6)] | None = setting(
         0.0, "Privacy", "noise deviation as a multiple of clip; 0 means no noise and no clipping"
@@ -154,14 +222,29 @@ class Settings:
         None, "Privacy", "choose sigma to spend this much when one patient's rows are replaced"
     )
     delta: Inside | None = setting(
-        None, "Privacy", "the delta of the guarantee", shown="1e-5, or 0.1/patients if smaller"
+        None,
+        "Privacy",
+        "the delta of the guarantee",
+        shown="1e-5, or 0.1/patients if smaller",
+        needs="federation",
     )
     clip: Positive | Literal["adaptive"] | None = setting(
-        1.0, "Privacy", "the L2 bound; adaptive tracks the median norm privately (central)"
+        1.0,
+        "Privacy",
+        "the L2 bound; adaptive tracks the median norm privately (central)",
+        needs="federation",
+        search="grid",
     )
-    clip_without_noise: bool = setting(False, "Privacy", "clip even when sigma is 0")
+    clip_without_noise: bool = setting(
+        False, "Privacy", "clip even when sigma is 0", needs="federation"
+    )
     sampling_rate: Share | None = setting(
-        None, "Privacy", "the chance that a patient is in a batch (record)", shown="from batch_size"
+        None,
+        "Privacy",
+        "the chance that a patient is in a batch (record)",
+        shown="from batch_size",
+        needs="federation",
+        search="list",
     )
 
     threshold: Inside | Literal["tuned"] = setting(
@@ -175,7 +258,10 @@ class Settings:
         0.2, "Evaluation", "the share of training rows that a search validates on"
     )
     measure_snr: bool = setting(
-        False, "Evaluation", "record signal-to-noise ratios, which read the un-noised update"
+        False,
+        "Evaluation",
+        "record signal-to-noise ratios, which read the un-noised update",
+        needs="federation",
     )
 
     seed: Seed = setting(
@@ -185,6 +271,8 @@ class Settings:
 
     strategy_settings: Mapping[str, Any] = field(default_factory=dict)
     """The further settings that a user's strategy declares."""
+    model_settings: Mapping[str, Any] = field(default_factory=dict)
+    """The arguments of a user's model."""
 
     def training_seed(self, validating: bool) -> int:
         """The seed of the first weights, the partition, the batches and a benchmark's noise.
@@ -199,38 +287,16 @@ class Settings:
 
     def flat(self) -> dict[str, Any]:
         """Every setting by its flat name."""
-        return {name: getattr(self, name) for name in DECLARED} | dict(self.strategy_settings)
+        return {name: getattr(self, name) for name in DECLARED} | self.own()
+
+    def own(self) -> dict[str, Any]:
+        """The settings that a user's code declares."""
+        return {**self.strategy_settings, **self.model_settings}
 
 
 DECLARED = {declared.name: declared for declared in fields(Settings) if declared.metadata}
 
-_FEDERATED = (
-    "partition", "alpha", "rows_per_client", "participation", "clients_per_round", "client_dropout",
-    "weighting", "mechanism", "delta", "clip", "clip_without_noise", "sampling_rate", "measure_snr",
-    "finetune_epochs",
-)  # fmt: skip
-_TRAINED = (
-    "model", "dropout", "init", "rounds", "local_epochs", "local_steps", "batch_size",
-    "client_optimizer", "client_lr",
-)  # fmt: skip
 
-
-def unused_settings(values: Mapping[str, Any]) -> set[str]:
-    """The settings that cannot affect a run with these values, so that sweeping them is free."""
-    strategy, model = values["strategy"], values["model"]
-    noisy = values["sigma"] != 0
-    clipped = noisy or values["clip_without_noise"]
-    by_row = clipped and values["mechanism"] == "record"
-    reasons = [
-        (strategy in BASELINES, _FEDERATED),
-        (strategy in ("pooled-logistic", "pooled-boosting", "site-prevalence"), _TRAINED),
-        (values["sites"] != "synthetic", ["heterogeneity"]),
-        (values["partition"] not in ("label", "quantity"), ["alpha"]),
-        (not model.startswith("mlp-"), ["dropout"]),
-        (not is_built_in_model(model), ["init"]),
-        (noisy, ["clip_without_noise"]),
-        (not clipped, ["clip"]),
-        (not by_row, ["sampling_rate"]),
-        (by_row and values["sampling_rate"] is not None, ["batch_size"]),
-    ]
-    return {name for applies, names in reasons if applies for name in names}
+def declared_with(**facts: Any) -> list[str]:
+    """The names of the settings that were declared with these arguments of `setting`."""
+    return [name for name, each in DECLARED.items() if facts.items() <= each.metadata.items()]

@@ -9,7 +9,6 @@ import numba
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 from fedcvr_ray.training.simd.flow import loop
 from fedcvr_ray.training.simd.tracing import traced
@@ -56,13 +55,6 @@ def test_traced_code_reads_numbas_arguments_and_marks_its_loops():
     assert "llvm.loop.isvectorized" in run.inspect_llvm(run.signatures[0])
     with pytest.raises(IndexError, match="vector out of bounds"):
         run(job, 4)
-
-
-def test_every_batch_norm_has_torchs_private_base():
-    from torch.nn.modules.batchnorm import _BatchNorm
-
-    for kind in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm):
-        assert issubclass(kind, _BatchNorm)
 
 
 def test_torchs_functional_adam_steps_as_its_class_does():

@@ -1,37 +1,36 @@
-"""Runs a mechanism on canaries, through the server and the institution of any other run."""
+"""Runs a mechanism on canaries, through the round of any other run."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedcvr_ray.algorithm.client_block import ClientBlock
+from fedcvr_ray.algorithm.round import rounds_in_process
+from fedcvr_ray.algorithm.run import Run
+from fedcvr_ray.algorithm.server import Server
 from fedcvr_ray.arrays import Doubles, Floats, Integers
 from fedcvr_ray.audit.bound import Bound, lower_bound
-from fedcvr_ray.audit.canaries import (
-    CANARIES,
-    FLIPPING,
-    STEADY,
-    Canaries,
-    PlantedRows,
-    PlantedUpdates,
-)
+from fedcvr_ray.audit.canaries import CANARIES, FLIPPING, STEADY, Canaries
 from fedcvr_ray.datasets.clients.layout import Layout
 from fedcvr_ray.errors import InputError
-from fedcvr_ray.federation.institution import ShardWork
-from fedcvr_ray.federation.placement import Shard
-from fedcvr_ray.federation.run import Run
-from fedcvr_ray.federation.server import Diverged, Server
 from fedcvr_ray.privacy.conditions import DataFacts
-from fedcvr_ray.privacy.mechanisms import Aggregate, CohortTotals, Mechanism
 from fedcvr_ray.privacy.planning import plan_privacy
 from fedcvr_ray.settings import Settings
+from fedcvr_ray.strategies.base import Strategy
 from fedcvr_ray.strategies.choice import StrategyChoice
+from fedcvr_ray.strategies.clients import Clients
+from fedcvr_ray.strategies.traits import Traits, Use
 from fedcvr_ray.training.dense import DenseModel
 
 CONFIDENCE = 0.95
 ROWS_A_CLIENT = 30
-SITE = "canaries"
+_KEPT = (
+    "mechanism", "sigma", "epsilon", "epsilon_patient", "clip", "clip_without_noise", "rounds",
+    "client_dropout", "seed",
+)  # fmt: skip
 
 
 class Finding(NamedTuple):
@@ -48,73 +47,61 @@ class Finding(NamedTuple):
 def canary_run(run: Run) -> Run:
     """A federation of canaries with this run's noise, sampling and rounds, planned like any other.
 
-    A strategy only post-processes, so FedAvg stands in for all.
+    Its noise is added wherever the run's own is, which can depend on the run's strategy.
     """
-    given, by_row = run.settings, run.settings.mechanism == "record"
+    given, by_patient = run.settings, run.mechanism.by_patient
     if run.strategy is None:
         raise InputError(
             f"{given.strategy} is a baseline and has no mechanism to audit. Leave strategy out."
         )
-    each = ROWS_A_CLIENT if by_row else 1
-    layout = Layout(
-        (SITE,), np.array([CANARIES]), np.array([0, CANARIES // each]), CANARIES, seed=given.seed
-    )
+    each = ROWS_A_CLIENT if by_patient else 1
+    clients = np.array([0, CANARIES // each])
+    layout = Layout(("canaries",), np.array([CANARIES]), clients, CANARIES, seed=given.seed)
     smallest = run.mechanism.private_steps(np.zeros(1, np.int64), run.layout.sizes.min()[None])
-    kept = ("mechanism", "sigma", "epsilon", "epsilon_patient", "clip", "clip_without_noise")
     settings = Settings(
-        **{name: getattr(given, name) for name in (*kept, "rounds", "client_dropout", "seed")},
+        **{name: getattr(given, name) for name in _KEPT},
         delta=run.guarantee.delta,
         clients=layout.clients,
-        participation=run.mechanism.schedule.rate,
+        participation=run.schedule.rate,
         sampling_rate=float(smallest.rates[0]) if smallest else None,
         local_steps=int(smallest.steps[0]) if smallest else 1,
         local_epochs=None,
-        strategy="fedavg",
-        server_lr=1.0,
+        strategy="the audit",
         weighting="equal",
         client_optimizer="sgd",
         # So slow that the weights stay at zero, and each step's gradient is the planted one.
         client_lr=1e-9 / max(_clip(run), 1) ** 2,
     )
+    # The attacker reads each message if it is meant to be private, and else only the release.
+    reads_each = run.mechanism.noises_messages
+    uses = {Use.SINGLE_UPDATES} if reads_each else run.traits.uses & {Use.CLIENT_STATE}
+    traits, key = Traits(frozenset(uses), run.traits.passes), run.mechanism.key
     mechanism, guarantee = plan_privacy(
-        settings,
-        layout.sizes,
-        run.mechanism.key,
-        run.layout.seed,
-        DataFacts(whole_sites=False),
-        control_variates=False,
-        real_patients=CANARIES,
+        settings, layout.sizes, key, run.layout.seed, DataFacts(), traits, CANARIES
     )
     return replace(
         run,
         settings=settings,
         layout=layout,
-        # Only under `central` do all canaries share one message.
-        model=DenseModel((CANARIES if given.mechanism == "central" else each, 1)),
-        strategy=StrategyChoice("fedavg"),
-        mechanism=replace(mechanism, noises_each_client=True),
+        model=DenseModel((each if reads_each else CANARIES, 1)),
+        traits=traits,
+        plan=run.task.plan(settings, None),
+        mechanism=mechanism.audited(),
         guarantee=guarantee,
     )
 
 
 def audit(run: Run) -> Finding:
     """`run` comes from `canary_run`."""
-    settings, clients = run.settings, run.layout.clients
-    canaries = Canaries(settings.seed, _clip(run), CANARIES // clients)
-    tap = _Tap(run.mechanism, canaries, at_server=settings.mechanism == "central")
-    run = replace(run, mechanism=cast(Mechanism, tap))
-    server, work = Server(run), ShardWork(run, Shard(SITE, 0, clients), cast(Any, canaries))
-    by_row = settings.mechanism == "record"
-    work.trainer = cast(
-        Any, PlantedRows(canaries, work.trainer) if by_row else PlantedUpdates(canaries)
-    )
-    state = server.first_state()
-    for _ in range(settings.rounds):
-        request, asked = server.request(state)
-        outcome = server.step(state, work.train(request, request.clients), asked)
-        if isinstance(outcome, Diverged):
-            break
-        state, _ = outcome
+    reads_each = Use.SINGLE_UPDATES in run.traits.uses
+    width, each = run.model.size - 1, CANARIES // run.layout.clients
+    canaries = Canaries(run.settings.seed, _clip(run), each, width)
+    attacker: Callable[..., Strategy] = _MessageReader if reads_each else _ReleaseReader
+    run = replace(run, strategy=StrategyChoice("the audit", lambda: attacker(run, canaries)))
+    server, block = Server(run), ClientBlock(run, 0, run.layout.clients, canaries.rows)
+    for _ in rounds_in_process(server, block, server.first_state()):
+        canaries.next_round()
+
     scores, error = canaries.scores(), (1 - CONFIDENCE) / 2
     return Finding._make(
         lower_bound(scores[kind], canaries.present[kind], run.guarantee.delta, error)
@@ -124,34 +111,43 @@ def audit(run: Run) -> Finding:
 
 def _clip(run: Run) -> float:
     clip = run.settings.clip
-    return _unit(run.mechanism.first_clip) if clip is None or isinstance(clip, str) else clip
+    first = run.mechanism.first_clip if clip is None or isinstance(clip, str) else clip
+    return 1.0 if math.isinf(first) else first
 
 
-def _unit(clip: float) -> float:
-    return 1.0 if math.isinf(clip) else clip
+class _Planter(Strategy):
+    """Clients answer with their canaries: as rows for DP-SGD to train on, or as whole updates."""
+
+    def __init__(self, run: Run, canaries: Canaries) -> None:
+        self._run, self._canaries = run, canaries
+
+    def client_step(self, clients: Clients, weights: Floats, state: Any) -> tuple[Floats, Any]:
+        if not self._run.mechanism.by_patient:
+            return self._canaries.updates(clients.ids), state
+        passes = range(max(1, self._run.traits.passes))
+        return np.sum([clients.train(np.zeros_like(weights)) for _ in passes], axis=0), state
+
+    def step(self, update: Doubles, state: Any) -> tuple[Doubles, Any]:
+        return np.zeros_like(update), state
+
+    def _in_view(self) -> Integers:
+        """The canaries that may have taken part in this round, for all that the server knows."""
+        if self._run.mechanism.hides_cohorts:
+            return np.arange(CANARIES)
+        clients, each = self._run.schedule.cohort(self._canaries.round).clients, self._canaries.each
+        return (each * clients[:, None] + np.arange(each)).ravel()
 
 
-class _Tap:
-    """A mechanism whose protected messages are overheard: the server's, or each client's."""
+class _MessageReader(_Planter):
+    def aggregate(self, updates: Floats, weights: Doubles, **sent: Any) -> Doubles:
+        self._canaries.observe(self._in_view(), updates[:, :-1].ravel())
+        return np.zeros(updates.shape[1])
 
-    def __init__(self, mechanism: Mechanism, canaries: Canaries, *, at_server: bool) -> None:
-        self.mechanism, self.canaries, self.at_server = mechanism, canaries, at_server
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.mechanism, name)
-
-    def protect(self, updates: Floats, clients: Integers, round_number: int, clip: float) -> int:
-        clipped = self.mechanism.protect(updates, clients, round_number, clip)
-        if not self.at_server:
-            each = self.canaries.each
-            held = (each * clients[:, None] + np.arange(each)).ravel()
-            self.canaries.observe(held, updates[:, :each].ravel(), round_number)
-        return clipped
-
-    def aggregate(
-        self, total: Doubles, cohort: CohortTotals, round_number: int, clip: float
-    ) -> Aggregate:
-        mean = self.mechanism.aggregate(total, cohort, round_number, clip)
-        if self.at_server:
-            self.canaries.observe(slice(None), mean.update[:CANARIES] / _unit(clip), round_number)
-        return mean
+class _ReleaseReader(_Planter):
+    def step(self, update: Doubles, state: Any) -> tuple[Doubles, Any]:
+        # An adaptive clip changes the release's size from round to round.
+        size = np.linalg.norm(update) if self._run.settings.clip == "adaptive" else 1
+        in_view = self._in_view()
+        self._canaries.observe(in_view, update[in_view] / (size or 1))
+        return super().step(update, state)

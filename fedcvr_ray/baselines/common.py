@@ -8,7 +8,7 @@ import numpy as np
 
 from fedcvr_ray.arrays import ClientRows, Floats, Table
 from fedcvr_ray.datasets.held_out import site_training_rows
-from fedcvr_ray.evaluation.evaluator import Evaluation, Evaluator, as_one_client
+from fedcvr_ray.evaluation.evaluator import Evaluation, Evaluator
 from fedcvr_ray.evaluation.risk import logits_of, risks
 from fedcvr_ray.streams import stream
 
@@ -24,6 +24,11 @@ class BaselineResult:
     weights: Floats | None = None
     local_steps_total: int = 0
     diverged_round: int | None = None
+
+
+def as_one_client(features: Floats, labels: Floats) -> ClientRows:
+    rows = len(labels)
+    return ClientRows(features, labels, np.arange(rows), np.array([0]), np.array([rows]))
 
 
 def real_rows(evaluator: Evaluator) -> dict[str, tuple[Floats, Floats]]:

@@ -1,14 +1,21 @@
-"""`pooled` and `site-only`: the study's own model and local work, with nothing to aggregate."""
+"""The study's own model trained with nothing to aggregate: `pooled`, `site-only`, fine-tuning."""
 
 from dataclasses import replace
 
 import numpy as np
 
+from fedcvr_ray.algorithm.alone import train_alone
+from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.arrays import Floats, Table
-from fedcvr_ray.baselines.common import BaselineResult, learners, site_logits
+from fedcvr_ray.baselines.common import (
+    BaselineResult,
+    as_one_client,
+    learners,
+    real_rows,
+    site_logits,
+)
 from fedcvr_ray.evaluation.conclusion import site_slices
 from fedcvr_ray.evaluation.evaluator import Evaluation, Evaluator
-from fedcvr_ray.training.model import LocalPlan
 
 Networks = dict[str, Floats]
 """Weights by the name of their site, with a row for each round."""
@@ -17,29 +24,20 @@ VALUES_AT_ONCE = 2**20
 """Rounds are scored when their weights, or their logits, would come to about this many."""
 
 
-def train_networks(evaluator: Evaluator, pooled: bool) -> BaselineResult:
+def train_networks(run: Run, evaluator: Evaluator, pooled: bool) -> BaselineResult:
     """Each round starts a fresh optimiser, as a client does."""
-    settings, model = evaluator.settings, evaluator.model
-    seed = settings.training_seed(evaluator.validating)
-    plan = LocalPlan.from_settings(replace(settings, mu=None), seed)
-    trainer, rows = model.trainer(plan), learners(evaluator, pooled)
-    sizes = np.concatenate([own.sizes for own in rows.values()])
-    weights = np.tile(model.initial_weights(seed), (len(rows), 1))
-    block = max(1, VALUES_AT_ONCE // max(weights.size, len(evaluator.test.labels)))
+    rows, all_rounds = learners(evaluator, pooled), range(1, run.settings.rounds + 1)
+    block = max(1, VALUES_AT_ONCE // max(len(rows) * run.model.size, len(evaluator.test.labels)))
 
-    losses, unscored, scores, diverged = [], [], [], None
-    for round_number in range(1, settings.rounds + 1):
-        loss = np.empty(len(rows))
-        for number, own in enumerate(rows.values()):
-            results = trainer.train(weights[number], own, np.array([number]), round_number)
-            with np.errstate(over="ignore", invalid="ignore"):
-                weights[number] += results.updates[0]
-            loss[number] = results.losses[0]
+    losses: list[float] = []
+    unscored, scores, steps, diverged = [], [], 0, None
+    for weights, diagnostics in train_alone(run, [*rows.values()], run.first_weights(), all_rounds):
         if not np.isfinite(weights).all():
-            diverged = round_number
+            diverged = len(losses) + 1
             break
-        losses.append(np.average(loss, weights=sizes))
-        unscored.append(weights.copy())
+        losses.append(diagnostics["train_loss"])
+        steps += int(diagnostics["local_steps"])
+        unscored.append(weights)
         if len(unscored) == block:
             scores.append(_score(evaluator, list(rows), unscored))
             unscored = []
@@ -50,7 +48,6 @@ def train_networks(evaluator: Evaluator, pooled: bool) -> BaselineResult:
     if scores:
         rounds = {"round": np.arange(1, len(losses) + 1), "train_loss": np.array(losses)}
         rounds |= {name: np.concatenate([part[name] for part in scores]) for name in scores[0]}
-    steps = len(losses) * int(plan.steps(sizes).sum())
     if diverged:
         return BaselineResult(Evaluation({}), rounds, None, steps, diverged)
     if pooled:
@@ -60,6 +57,15 @@ def train_networks(evaluator: Evaluator, pooled: bool) -> BaselineResult:
         lambda site, features: _logits(evaluator, final, site, features)[0]
     )
     return BaselineResult(evaluation, rounds, None, steps)
+
+
+def fine_tuned(run: Run, evaluator: Evaluator, weights: Floats) -> dict[str, Floats]:
+    """Each training site's own copy of the final model, after one more round alone."""
+    rows = {site: as_one_client(*own) for site, own in real_rows(evaluator).items()}
+    plan = replace(run.plan, local_epochs=run.settings.finetune_epochs, local_steps=None)
+    further = range(run.settings.rounds + 1, run.settings.rounds + 2)
+    ((personal, _),) = train_alone(replace(run, plan=plan), [*rows.values()], weights, further)
+    return dict(zip(rows, personal, strict=True))
 
 
 def _logits(evaluator: Evaluator, networks: Networks, site: str, features: Floats) -> Floats:

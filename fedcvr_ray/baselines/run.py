@@ -2,23 +2,21 @@
 
 import numpy as np
 
+from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.baselines.common import BaselineResult, real_rows, site_logits
 from fedcvr_ray.baselines.networks import train_networks
 from fedcvr_ray.datasets.sites import Dataset
 from fedcvr_ray.evaluation.evaluator import Evaluator
 from fedcvr_ray.evaluation.risk import logits_of
-from fedcvr_ray.settings import Settings
-from fedcvr_ray.training.model import Model
 
 __all__ = ["BaselineResult", "run_baseline"]
 
 
-def run_baseline(
-    dataset: Dataset, settings: Settings, model: Model, validating: bool
-) -> BaselineResult:
-    evaluator = Evaluator(dataset, settings, model, validating)
+def run_baseline(dataset: Dataset, run: Run) -> BaselineResult:
+    settings = run.settings
+    evaluator = run.task.evaluator(dataset, settings, run.model, run.validating)
     if settings.strategy in ("pooled", "site-only"):
-        return train_networks(evaluator, pooled=settings.strategy == "pooled")
+        return train_networks(run, evaluator, pooled=settings.strategy == "pooled")
     if settings.strategy == "site-prevalence":
         return _site_prevalence(evaluator)
     # Importing scikit-learn takes over a second, so only these two pay for it.

@@ -11,7 +11,7 @@ from fedcvr_ray.errors import InputError
 from fedcvr_ray.privacy.rounding import format_delta, format_epsilon
 
 if TYPE_CHECKING:
-    from fedcvr_ray.federation.run import Run
+    from fedcvr_ray.algorithm.run import Run
 
 Row = dict[str, Any]
 _SHOWN = ("mechanism", "clients", "rounds")

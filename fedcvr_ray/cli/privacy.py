@@ -9,7 +9,7 @@ from fedcvr_ray.cli.guarantees import Row, add_json_and_settings, planned_runs, 
 from fedcvr_ray.privacy.statement import methods_paragraph
 
 if TYPE_CHECKING:
-    from fedcvr_ray.federation.run import Run
+    from fedcvr_ray.algorithm.run import Run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,8 +26,7 @@ def main(args: argparse.Namespace) -> int:
             ledger = run.guarantee.ledger
             row["epsilon_rdp"] = ledger.rdp_epsilon() if ledger else math.inf
         note = {"privacy_note": run.guarantee.note}
-        target = {"privacy_target": "epsilon" if run.settings.sigma is None else "sigma"}
-        paragraph = methods_paragraph(run.settings.flat() | row | note | target)
+        paragraph = methods_paragraph(run.settings.flat() | run.guarantee.columns())
         rows.append(row | note | {"paragraph": paragraph} if args.json else row)
     print_rows(rows, as_json=args.json)
     if not args.json:

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import psutil
 
+from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.federation.cost import run_bytes, run_seconds
 from fedcvr_ray.federation.placement import Actors, institution_count
-from fedcvr_ray.federation.run import Run
 from fedcvr_ray.settings import is_built_in_model
 
 ACTOR_BYTES = 200 * 2**20
@@ -65,7 +65,7 @@ def this_machine(cpus: int | None = None, oversubscribe: bool = False) -> Capaci
 def check_memory(run: Run, features: int, memory: int) -> None:
     if (needed := run_bytes(run, features)) > memory:
         cause = "its model"
-        if run.control_variates:
+        if run.traits.state_bytes:
             cause = "the strategy keeps state for each client"
         raise InputError(
             f"A run of {run.settings.strategy} with {run.layout.clients:,} clients needs about "

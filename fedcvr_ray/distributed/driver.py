@@ -12,9 +12,9 @@ from ray import tune
 
 from fedcvr_ray.distributed.actors import ActorPool
 from fedcvr_ray.distributed.environment import restore_home
+from fedcvr_ray.federation.batch import RunBatch
 from fedcvr_ray.federation.checkpoint import Saved
 from fedcvr_ray.federation.placement import Actors
-from fedcvr_ray.federation.rounds import Batch
 from fedcvr_ray.federation.worker_group import WorkerGroup
 from fedcvr_ray.federation.workers import DataHandle
 from fedcvr_ray.results.record import RunRecord
@@ -54,7 +54,7 @@ class Driver(tune.Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.number: int = new_config["batch"]
-        self.batch: Batch | None = None
+        self.batch: RunBatch | None = None
         return True
 
     def cleanup(self) -> None:
@@ -66,7 +66,7 @@ class Driver(tune.Trainable):
         if self.batch is None:
             runs, saved = ray.get(shared.batches[self.number])
             data = shared.data[runs[0].data_digest]
-            self.batch = Batch(
+            self.batch = RunBatch(
                 WorkerGroup(self.pool, runs, data, shared.actors, shared.most_actors), saved
             )
             self.saved_at = time.monotonic()

@@ -15,16 +15,16 @@ import ray
 from ray import tune
 from ray.air._internal import usage
 
+from fedcvr_ray.algorithm.messages import Failure
+from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.datasets.sites import Dataset
 from fedcvr_ray.distributed import environment
 from fedcvr_ray.distributed.capacity import Allocation, Capacity, fit
 from fedcvr_ray.distributed.connection import cluster_capacity
 from fedcvr_ray.distributed.driver import Driver, DriverConfig, StepResult
 from fedcvr_ray.errors import FedCVRError
-from fedcvr_ray.federation.messages import Failure
 from fedcvr_ray.federation.placement import Actors
 from fedcvr_ray.federation.records import failed_record
-from fedcvr_ray.federation.run import Run
 from fedcvr_ray.federation.workers import DataHandle
 from fedcvr_ray.results.store import Store
 

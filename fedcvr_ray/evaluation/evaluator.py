@@ -1,29 +1,23 @@
 """The one place beside the held-out rows that turns weights into metrics."""
 
-from dataclasses import replace
+from collections.abc import Mapping
 
 import numpy as np
 
-from fedcvr_ray.arrays import ClientRows, Floats, Table
-from fedcvr_ray.datasets.held_out import held_out, site_training_rows
+from fedcvr_ray.arrays import Floats, Table
+from fedcvr_ray.datasets.held_out import held_out
 from fedcvr_ray.datasets.sites import Dataset
 from fedcvr_ray.evaluation.conclusion import Evaluation, Scorer, conclude
 from fedcvr_ray.evaluation.metrics import run_metrics, tally
 from fedcvr_ray.evaluation.patients import large_sites
 from fedcvr_ray.measures import METRICS
 from fedcvr_ray.settings import Settings
-from fedcvr_ray.training.model import LocalPlan, Model
+from fedcvr_ray.training.model import Model
 
 LOGITS_AT_ONCE = 2**15
 """Rounds are scored in blocks of about this many logits, which bounds memory and stays in cache."""
 
-__all__ = ["Evaluation", "Evaluator", "as_one_client"]
-
-
-def as_one_client(features: Floats, labels: Floats) -> ClientRows:
-    """All these rows, in the form that a trainer takes."""
-    rows = len(labels)
-    return ClientRows(features, labels, np.arange(rows), np.array([0]), np.array([rows]))
+__all__ = ["Evaluation", "Evaluator"]
 
 
 class Evaluator:
@@ -52,11 +46,11 @@ class Evaluator:
         sums = tally(logits, self.test.labels, self.test.bounds, threshold)
         return run_metrics(sums, self.large)
 
-    def conclude(self, weights: Floats) -> Evaluation:
-        """The final evaluation, after each site that trains has fine-tuned its own copy."""
-        personal = self._fine_tuned(weights) if self.settings.finetune_epochs else {}
+    def conclude(self, weights: Floats, personal: Mapping[str, Floats] | None = None) -> Evaluation:
+        """The final evaluation. A site that has personal weights is scored with those."""
+        own = personal or {}
         return self.conclude_scores(
-            lambda site, rows: self.model.logits(personal.get(site, weights)[None], rows)[0],
+            lambda site, rows: self.model.logits(own.get(site, weights)[None], rows)[0],
             one_model=not personal,
         )
 
@@ -64,18 +58,3 @@ class Evaluator:
         """The final evaluation of anything that gives logits. `one_model` serves every site."""
         inputs = self.dataset.schema.inputs
         return conclude(self.test, scorer, self.settings, inputs, self.validating, one_model)
-
-    def _fine_tuned(self, weights: Floats) -> dict[str, Floats]:
-        settings = self.settings
-        plain = replace(settings, local_epochs=settings.finetune_epochs, local_steps=None, mu=None)
-        seed = settings.training_seed(self.validating)
-        trainer = self.model.trainer(LocalPlan.from_settings(plain, seed))
-        personal = {}
-        for number, site in enumerate(self.dataset.sites):
-            if site.name in self.test.sites and site.name != settings.holdout:
-                rows = site_training_rows(site, self.dataset.schema, settings, self.validating)
-                results = trainer.train(
-                    weights, as_one_client(*rows), np.array([number]), settings.rounds + 1
-                )
-                personal[site.name] = weights + results.updates[0]
-        return personal

@@ -54,6 +54,8 @@ def _weights(record: RunRecord) -> Floats:
         reason = f"{_WITHOUT_A_NETWORK[row['strategy']]}. Choose another strategy's run"
     elif row["finetune_epochs"]:
         reason = "each site fine-tuned its own copy. Export the same run with finetune_epochs = 0"
+    elif row.get("personal_models"):
+        reason = "each site has a personal model, and none is kept. Choose another strategy's run"
     elif record.weights is None:
         reason = "it was a candidate in a search. Choose a run from runs.parquet"
     else:

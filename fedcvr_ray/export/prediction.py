@@ -85,7 +85,8 @@ def _model(package: Package, module: str | None) -> Model:
             "Give that module as --model file.py:Name."
         )
     code = UserCode.from_reference(module) if module else None
-    settings = Settings(model=code.label if code else package.model, clip=None)
+    name = code.label if code else package.model
+    settings = Settings(model=name, clip=None, model_settings=package.model_settings)
     return build_model(settings, len(package.recipe.inputs), code)
 
 

@@ -1,1 +1,1 @@
-"""Institutions, the server, and the one round loop between them."""
+"""The workers that hold the rows, and the batch of runs that a driver takes through them."""

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedcvr_ray.arrays import Floats, Table
-from fedcvr_ray.federation.server import ServerState
+from fedcvr_ray.algorithm.server import ServerState
+from fedcvr_ray.arrays import Table
 from fedcvr_ray.results.packing import Packed as Saved
+from fedcvr_ray.strategies.state import Leaves
 
 __all__ = ["Checkpoint", "Saved", "restore", "save"]
 
@@ -17,7 +18,7 @@ class Checkpoint(NamedTuple):
     diagnostics: Table
     scores: Table
     seconds: float
-    memory: Floats | None
+    client_state: Leaves
 
     def diagnostic_rows(self) -> list[dict[str, float]]:
         columns = [column.tolist() for column in self.diagnostics.values()]
@@ -34,9 +35,9 @@ def save(point: Checkpoint) -> Saved | None:
 
 
 def restore(saved: Saved, first_state: ServerState) -> Checkpoint | None:
-    """The first state lends its classes. None if it has none for a part, so the run starts anew."""
+    """Classes are taken from the first state. Returns None if one is missing there."""
     try:
-        template = Checkpoint(first_state, {}, {}, 0.0, None)
+        template = Checkpoint(first_state, {}, {}, 0.0, [])
         point: Checkpoint = _rebuild(saved.header, saved.arrays, template)
     except TypeError:
         return None

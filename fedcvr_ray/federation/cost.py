@@ -5,9 +5,9 @@ The constants were fitted on one core of the machine that docs/performance.md na
 
 import numpy as np
 
-from fedcvr_ray.federation.run import Run
+from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.settings import is_built_in_model
-from fedcvr_ray.training.model import LocalPlan
+from fedcvr_ray.strategies.traits import Use
 
 FLOPS = 9e10
 SECONDS_PER_ROW = 1.5e-8
@@ -33,7 +33,7 @@ def round_seconds(run: Run, start: int, stop: int) -> float:
     private = run.mechanism.private_steps(clients, sizes)
     per_step = size * SECONDS_PER_WEIGHT_STEP
     if private is None:
-        steps = LocalPlan.from_settings(settings, 0).steps(sizes)
+        steps = run.plan.steps(sizes)
         rows = steps * sizes / np.ceil(sizes / settings.batch_size)
     else:
         steps, rows = private.steps, private.steps * private.rates * sizes
@@ -42,6 +42,7 @@ def round_seconds(run: Run, start: int, stop: int) -> float:
         per_step += SECONDS_PER_TORCH_STEP if private is None else SECONDS_PER_OPACUS_STEP
     rows = rows * (run.layout.training_rows / run.layout.training_patients)
     each = rows * (run.model.row_flops / FLOPS + SECONDS_PER_ROW) + (steps + 2) * per_step
+    each *= max(1, run.traits.passes)
     if settings.rows_per_client:
         each += sizes * SECONDS_PER_SYNTHETIC_ROW
     answering = run.participation * (1 - settings.client_dropout) * (stop - start)
@@ -80,6 +81,8 @@ def run_bytes(run: Run, features: int) -> int:
     own_copies = 0.3 + (run.settings.preprocessing == "site") + 2 * bool(run.settings.resample)
     held = rows * (24 + 4 * features * own_copies) + weights * (20 + 10 * len(run.layout.sites))
     held += run.settings.rounds * BYTES_PER_ROUND
-    if run.control_variates:
-        held += 3 * weights * run.layout.clients  # A checkpoint in transit makes two more copies.
+    # A checkpoint in transit makes two more copies of the state, and so do updates sent singly.
+    held += 3 * run.traits.state_bytes * run.layout.clients
+    if Use.SINGLE_UPDATES in run.traits.uses:
+        held += 3 * weights * run.schedule.expected_cohort
     return int(held)

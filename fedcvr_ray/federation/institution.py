@@ -1,122 +1,122 @@
-"""An institution: it holds rows, trains its clients, protects their updates and sums them."""
+"""An institution: it holds rows, and does the clients' half of each round for them."""
 
-from collections.abc import Sequence
-from functools import reduce
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
 
 import numpy as np
 
-from fedcvr_ray.arrays import Floats, Integers, Table
+from fedcvr_ray.algorithm.client_block import ClientBlock
+from fedcvr_ray.algorithm.messages import Failure, Reply, Request, attempt
+from fedcvr_ray.algorithm.round import client_round
+from fedcvr_ray.algorithm.run import Run
+from fedcvr_ray.arrays import ClientRows, Floats, Integers, Table, joined
 from fedcvr_ray.datasets.clients.site_clients import SiteClients
 from fedcvr_ray.datasets.schema import Schema
 from fedcvr_ray.datasets.sites import Site
-from fedcvr_ray.federation.exact_sum import add_counts, add_updates
-from fedcvr_ray.federation.messages import GRID, Failure, Reply, Request, attempt
 from fedcvr_ray.federation.placement import Shard
-from fedcvr_ray.federation.run import Run
-from fedcvr_ray.training.model import LocalPlan, Trainer
+from fedcvr_ray.strategies.state import Leaves
 
-CHUNK_BYTES = 512 * 1024
-"""Updates are summed in chunks that stay in a core's own cache."""
+SMALL_SITE_BYTES = 4 * 2**20
+"""Sites below this are copied into one block of rows, so that one call trains them all."""
 
-
-class ShardWork:
-    """One run's work on a range of one site's clients."""
-
-    def __init__(
-        self, run: Run, shard: Shard, clients: SiteClients, memory: Floats | None = None
-    ) -> None:
-        self.run, self.shard, self.clients = run, shard, clients
-        self.plan = LocalPlan.from_settings(run.settings, run.layout.seed)
-        self.trainer: Trainer = run.model.trainer(self.plan)
-        self.sizes = run.layout.sizes
-        self.chunk = max(1, CHUNK_BYTES // (4 * run.model.size))
-        remembering = shard.stop - shard.start if run.control_variates else 0
-        self.memory = np.zeros((remembering, run.model.size), np.float32)
-        if memory is not None:
-            self.memory[:] = memory
-
-    def train(self, request: Request, clients: Integers) -> Reply:
-        run, control = self.run, request.control
-        total, counts = np.zeros(run.model.size), np.zeros(8)
-        per_step = 0.0 if control is None else np.zeros(run.model.size)
-        magnitude, clipped = 0.0, 0
-        for start in range(0, len(clients), self.chunk):
-            chunk = clients[start : start + self.chunk]
-            rows, sizes = self.clients.rows(chunk), self.sizes[chunk]
-            private = run.mechanism.private_steps(chunk, sizes)
-            steps = self.plan.steps(rows.sizes) if private is None else private.steps
-            corrections = None if control is None else control - self.memory[self._slots(chunk)]
-            local = self.trainer.train(
-                request.weights, rows, chunk, request.round_number, corrections, private
-            )
-            clipped += run.mechanism.protect(
-                local.updates, chunk, request.round_number, request.clip
-            )
-            weights = run.client_weights(sizes)
-            factors = weights / (run.expected_weight * GRID)
-            magnitude += add_updates(total, local.updates, factors)
-            add_counts(counts, weights, sizes, local.losses, steps, local.seen, local.clipped)
-            if corrections is not None:
-                add_updates(per_step, local.updates, factors / steps)
-                self._remember(chunk, local.updates, corrections, steps)
-        return Reply(total, per_step, magnitude, clipped, *counts.tolist())
-
-    def _slots(self, clients: Integers) -> Integers:
-        return clients - self.shard.start
-
-    def _remember(
-        self, clients: Integers, updates: Floats, corrections: Floats, steps: Integers
-    ) -> None:
-        """SCAFFOLD's option II. It reads the protected update alone, so it spends no privacy."""
-        with np.errstate(all="ignore"):
-            updates *= (-1 / (steps * self.run.settings.client_lr)).astype(np.float32)[:, None]
-            updates -= corrections
-        self.memory[self._slots(clients)] = updates
-
-
-Assignment = tuple[Run, Shard, Floats | None]
-"""A shard of a run, with its clients' memory if the run resumes from a checkpoint."""
+Assignment = tuple[Run, Shard, Leaves | None]
+"""A shard of a run, with its clients' state if the run resumes from a checkpoint."""
 
 
 class Institution:
     """Serves shards of several runs at once, in an actor or in the caller's own process."""
 
-    def __init__(self) -> None:
-        self.work: dict[str, list[ShardWork]] = {}
-
     def open(
         self, assignments: Sequence[Assignment], schema: Schema, *sites: Site
     ) -> dict[str, Failure]:
         """Replaces the runs that it serves. Returns those that could not start."""
-        by_name = {site.name: site for site in sites}
+        self.schema, self.sites = schema, {site.name: site for site in sites}
+        self.blocks: dict[str, list[ClientBlock]] = {}
+        self.site_clients: dict[str, list[tuple[Shard, SiteClients]]] = defaultdict(list)
+        self._matrices: dict[tuple[int, ...], tuple[list[Floats], Floats]] = {}
+        by_run = defaultdict(list)
+        for assignment in sorted(assignments, key=lambda each: each[1].start):
+            by_run[assignment[0].run_id].append(assignment)
+        started = {run_id: attempt(self._start, own) for run_id, own in by_run.items()}
+        self._matrices = {}
+        return {run_id: failure for run_id, failure in started.items() if failure}
 
-        def start(run: Run, shard: Shard, memory: Floats | None) -> None:
-            site = by_name[shard.site]
-            clients = SiteClients(site, schema, run.settings, run.layout, run.validating)
-            self.work.setdefault(run.run_id, []).append(ShardWork(run, shard, clients, memory))
+    def _start(self, assignments: list[Assignment]) -> None:
+        run = assignments[0][0]
+        self.blocks[run.run_id] = []
+        for group in self._neighbours(assignments):
+            shards = [shard for _, shard, _ in group]
+            start, stop = shards[0].start, shards[-1].stop
+            sources = [self._site_clients(run, shard) for shard in shards]
+            if run.settings.rows_per_client:
+                rows = partial(_drawn, sources[0], start)
+            else:
+                pairs = zip(sources, shards, strict=True)
+                parts = [own.rows(np.arange(shard.start, shard.stop)) for own, shard in pairs]
+                rows = partial(ClientRows.of, joined(parts, self._join))
+            saved = [state for *_, state in group if state is not None]
+            state = [np.concatenate(parts) for parts in zip(*saved, strict=True)] if saved else None
+            self.blocks[run.run_id].append(ClientBlock(run, start, stop, rows, state))
 
-        self.work = {}
-        started = [(each[0].run_id, attempt(start, *each)) for each in assignments]
-        return {run_id: failure for run_id, failure in started if failure}
+    def _site_clients(self, run: Run, shard: Shard) -> SiteClients:
+        site = self.sites[shard.site]
+        clients = SiteClients(site, self.schema, run.settings, run.layout, run.validating)
+        self.site_clients[run.run_id].append((shard, clients))
+        return clients
+
+    def _neighbours(self, assignments: list[Assignment]) -> Iterator[list[Assignment]]:
+        """Groups the shards of small sites whose clients follow each other."""
+        group: list[Assignment] = []
+        for assignment in assignments:
+            if group and not (
+                group[-1][1].stop == assignment[1].start
+                and self._is_small(group[-1])
+                and self._is_small(assignment)
+            ):
+                yield group
+                group = []
+            group.append(assignment)
+        yield group
+
+    def _is_small(self, assignment: Assignment) -> bool:
+        run, shard, _ = assignment
+        stored = not run.settings.rows_per_client
+        return stored and self.sites[shard.site].features.nbytes < SMALL_SITE_BYTES
+
+    def _join(self, parts: list[Floats]) -> Floats:
+        """Runs on the same sites share the copy. Keeping the parts keeps their ids unique."""
+        key = tuple(map(id, parts))
+        if key not in self._matrices:
+            self._matrices[key] = parts, np.concatenate(parts)
+        return self._matrices[key][1]
 
     def train(self, requests: Sequence[Request]) -> list[Reply | Failure]:
-        return [attempt(self._answer, request) for request in requests]
+        with np.errstate(all="ignore"):  # An overflow shows as a diverged run.
+            return [attempt(self._answer, request) for request in requests]
 
     def _answer(self, request: Request) -> Reply:
-        replies = (
-            work.train(request, work.shard.among(request.clients))
-            for work in self.work[request.run_id]
-        )
-        return reduce(Reply.merged, replies)
+        blocks = self.blocks[request.run_id]
+        return reduce(Reply.merged, (client_round(block, request) for block in blocks))
 
-    def client_state(self, run_id: str) -> list[tuple[Shard, Floats]]:
-        return [(work.shard, work.memory) for work in self.work[run_id]]
+    def client_state(self, run_id: str) -> list[tuple[int, Leaves]]:
+        """Returns each block's first client and its clients' state."""
+        return [(block.start, block.state) for block in self.blocks[run_id]]
+
+    def personal_weights(self, run_id: str, weights: Floats) -> list[tuple[int, Floats]] | Failure:
+        """Returns each block's first client and its clients' own models."""
+        blocks = self.blocks[run_id]
+        return attempt(lambda: [(each.start, each.personal_weights(weights)) for each in blocks])
 
     def describe(self, run_ids: Sequence[str]) -> list[tuple[str, Shard, Table]]:
-        """How each site is divided, from whoever holds the site's first client."""
+        """Returns how each site is divided, from whoever holds the site's first client."""
         return [
-            (run_id, work.shard, work.clients.describe())
+            (run_id, shard, clients.describe())
             for run_id in run_ids
-            for work in self.work.get(run_id, [])
-            if work.shard.start in work.run.layout.bounds
+            for shard, clients in self.site_clients.get(run_id, [])
+            if shard.start == clients.first
         ]
+
+
+def _drawn(clients: SiteClients, start: int, positions: Integers) -> ClientRows:
+    return clients.rows(start + positions)

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.arrays import Integers
 from fedcvr_ray.federation.cost import evaluation_seconds, round_seconds, run_seconds
-from fedcvr_ray.federation.run import Run
 
 Actors = Literal["auto", "client"] | int
 

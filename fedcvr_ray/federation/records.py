@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fedcvr_ray.algorithm.messages import Failure
+from fedcvr_ray.algorithm.run import Run
+from fedcvr_ray.algorithm.server import Diverged
 from fedcvr_ray.arrays import Floats, Table
 from fedcvr_ray.federation.checkpoint import Checkpoint
-from fedcvr_ray.federation.messages import Failure
-from fedcvr_ray.federation.run import Run
-from fedcvr_ray.federation.server import Diverged
-from fedcvr_ray.measures import CALIBRATION, METRICS
 from fedcvr_ray.results.record import RunRecord
-from fedcvr_ray.settings import NOISE_SETTINGS, unused_settings
+from fedcvr_ray.settings import NOISE_SETTINGS
+from fedcvr_ray.strategies.traits import Use
 
 if TYPE_CHECKING:
     from fedcvr_ray.baselines.run import BaselineResult
@@ -80,28 +80,24 @@ def _record(
 
 def _summary(run: Run) -> dict[str, Any]:
     """The run's row as far as it is known before any work."""
-    settings, guarantee = run.settings, run.guarantee
+    settings = run.settings
     values = settings.flat()
     target = next(name for name in NOISE_SETTINGS if values[name] is not None)
     return {
         "run_id": run.run_id,
         **values,
-        **dict.fromkeys(unused_settings(values)),
+        **dict.fromkeys(run.unused),
         "clip": None if settings.clip == "adaptive" else settings.clip,
-        "own_settings": ",".join(settings.strategy_settings),
+        "own_settings": ",".join(settings.own()),
+        "personal_models": Use.PERSONAL in run.traits.uses,
         "adaptive_clip": settings.clip == "adaptive",
         "threshold": None if settings.threshold == "tuned" else settings.threshold,
         "status": "ok",
         "error": None,
         "diverged_round": None,
-        "sigma": guarantee.sigma,
-        "delta": guarantee.delta,
-        "epsilon": guarantee.epsilon,
-        "epsilon_patient": guarantee.epsilon_patient,
+        **run.guarantee.columns(),
         "privacy_target": target,
-        "privacy_unit": guarantee.unit,
-        "privacy_note": guarantee.note,
-        **dict.fromkeys([*METRICS, *CALIBRATION]),
+        **dict.fromkeys(run.task.metrics),
         "training_rows": run.layout.training_rows,
         "training_patients": run.layout.training_patients,
         "test_rows": None,

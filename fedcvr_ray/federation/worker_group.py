@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
+from fedcvr_ray.algorithm.messages import Failure, Reply, Request
+from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.arrays import Floats, Table, stacked
-from fedcvr_ray.federation.messages import Failure, Reply, Request
 from fedcvr_ray.federation.placement import Actors, evaluation_worker_count, place
-from fedcvr_ray.federation.run import Run
 from fedcvr_ray.federation.workers import (
     DataHandle,
     Future,
@@ -18,6 +19,7 @@ from fedcvr_ray.federation.workers import (
     WorkerPool,
     gather,
 )
+from fedcvr_ray.strategies.state import Leaves
 
 if TYPE_CHECKING:
     from fedcvr_ray.baselines.run import BaselineResult
@@ -71,7 +73,7 @@ class WorkerGroup:
     def _evaluation_worker(self, name: str) -> "WorkerHandle[EvaluationWorker]":
         return WorkerHandle(self.pool, name)
 
-    def open(self, client_states: Mapping[str, Floats]) -> dict[str, Failure]:
+    def open(self, client_states: Mapping[str, Leaves]) -> dict[str, Failure]:
         """Hands out the runs, with the clients' state of those that resume. Returns failures."""
         evaluated = self._by_evaluation_worker({run.run_id: run for run in self.runs})
         self.pool.start(
@@ -89,10 +91,10 @@ class WorkerGroup:
         return _joined([failures or {} for failures in gather(self.pool, calls())])
 
     def _open_institution(
-        self, name: str, client_states: Mapping[str, Floats]
+        self, name: str, client_states: Mapping[str, Leaves]
     ) -> Future[dict[str, Failure]]:
         assignments = [
-            (run, shard, client_states[run.run_id][shard.start : shard.stop])
+            (run, shard, [leaf[shard.start : shard.stop] for leaf in client_states[run.run_id]])
             if run.run_id in client_states
             else (run, shard, None)
             for run, shard, _ in self.placement[name]
@@ -133,12 +135,26 @@ class WorkerGroup:
             self._running[future] = name, requests
         return bool(self._running)
 
-    def client_state(self, run_id: str) -> Floats:
+    def client_state(self, run_id: str) -> Leaves:
         """Returns what a run's clients keep between rounds, in the clients' order."""
         institutions = map(self._institution, self._trained_by[run_id])
         calls = (each.submit(Institution.client_state, run_id) for each in institutions)
         parts = [part for parts in gather(self.pool, calls) for part in parts]
-        return np.concatenate([state for _, state in sorted(parts, key=lambda p: p[0].start)])
+        states = [state for _, state in sorted(parts, key=itemgetter(0))]
+        return [np.concatenate(leaves) for leaves in zip(*states, strict=True)]
+
+    def personal_weights(self, run_id: str, weights: Floats) -> Floats | Failure:
+        """Returns each client's own model, in the clients' order."""
+        institutions = map(self._institution, self._trained_by[run_id])
+        calls = (
+            each.submit(Institution.personal_weights, run_id, weights) for each in institutions
+        )
+        parts = []
+        for answer in gather(self.pool, calls):
+            if isinstance(answer, Failure):
+                return answer
+            parts += answer
+        return np.concatenate([own for _, own in sorted(parts, key=itemgetter(0))])
 
     def partitions(self, run_ids: Sequence[str]) -> dict[str, Table]:
         """Returns, for each run, how its sites are divided into clients."""
@@ -157,7 +173,10 @@ class WorkerGroup:
     def conclude(
         self, finals: Mapping[str, Floats]
     ) -> "Callable[[], dict[str, Evaluation | Failure]]":
-        """Starts to evaluate each run's final weights. Call the result to wait for it."""
+        """Starts to evaluate each run's final weights. See `EvaluationWorker.conclude`.
+
+        Call the result to wait for it.
+        """
         return self._evaluate(EvaluationWorker.conclude, finals)
 
     def _evaluate(

@@ -21,7 +21,7 @@ def _norm(row: Floats) -> float:
 
 
 @jit
-def clip_rows(rows: Floats, clip: float) -> int:
+def clip_updates(rows: Floats, clip: float) -> int:
     """Scales each row down to norm `clip` in place, and zeroes any that is not finite.
 
     Returns how many were scaled.

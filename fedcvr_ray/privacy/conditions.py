@@ -1,9 +1,25 @@
-"""The one place that decides whether a run's guarantee holds."""
+"""The conditions of a guarantee that all mechanisms share. Each mechanism adds its own."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fedcvr_ray.settings import BASELINES, Settings
+from fedcvr_ray.settings import DECLARED, Settings
+
+REVIEWED = frozenset({
+    # These choose the data, and `of_data` judges them.
+    "sites", "site_column", "schema", "heterogeneity", "benchmark_data", "split", "preprocessing",
+    "clients", "partition", "alpha", "rows_per_client",
+    # These read no patient's data, or act inside a client before anything is clipped.
+    "holdout", "participation", "clients_per_round", "client_dropout", "rounds", "model", "dropout",
+    "init", "local_epochs", "local_steps", "batch_size", "client_optimizer", "client_lr",
+    "positive_weight", "server_lr", "beta1", "beta2", "tau", "mu", "seed", "split_seed",
+    # Each mechanism judges these.
+    "strategy", "resample", "weighting", "mechanism", "sigma", "epsilon", "epsilon_patient",
+    "delta", "clip", "clip_without_noise", "sampling_rate",
+    # These concern results that no guarantee claims to cover.
+    "threshold", "search_metric", "report_metric", "validation_share", "measure_snr",
+})  # fmt: skip
+"""The settings whose bearing on a guarantee is known. Using any other one voids it."""
 
 
 class Breach(NamedTuple):
@@ -26,35 +42,24 @@ class DataFacts(NamedTuple):
     repeating_identifier: str | None = None
 
 
-def breaches(settings: Settings, data: DataFacts, *, control_variates: bool) -> Iterator[Breach]:
-    """Each way in which data reach the model other than through the clipped, noised sum.
+def of_settings(settings: Settings) -> Iterator[Breach]:
+    for name in DECLARED.keys() - REVIEWED:
+        if (value := getattr(settings, name)) != DECLARED[name].default:
+            yield Breach(
+                f"{name} = {value} uses the rows outside the mechanism", f"Leave {name} out"
+            )
 
-    Holdout, dropout and class weights are absent on purpose: the first two ignore the data, and
-    clipping comes last. Resampling stays within a client, whose weight is counted before it.
-    """
-    mechanism = settings.mechanism
-    if settings.strategy in BASELINES:
-        yield Breach(
-            f"{settings.strategy} is a baseline, which trains without noise",
-            "Give the baseline an arm of its own with sigma = 0",
-        )
-        return
-    if settings.sigma == 0:
-        yield Breach("no noise is added", "Set sigma or epsilon")
-        return
-    if settings.finetune_epochs:
-        yield Breach(
-            "fine-tuning trains on each site's rows without noise", "Set finetune_epochs = 0"
-        )
 
+def of_data(settings: Settings, data: DataFacts, by_patient: bool) -> Iterator[Breach]:
+    """`by_patient` says that the mechanism's own unit is a patient, and not a client."""
     if not settings.benchmark_data:
-        yield from _moving_others(settings, data, by_row=mechanism == "record")
+        yield from _moving_others(settings, data, by_patient)
     if data.patient_at_two_sites:
         yield Breach(
             "some patients have rows at two sites, and each site clips them apart",
             "Keep each patient at one site or, if each site numbers its own patients, set "
             "patient_per_site = true in the schema",
-            patient_only=mechanism != "record",
+            patient_only=not by_patient,
         )
     if column := data.repeating_identifier:
         yield Breach(
@@ -62,32 +67,7 @@ def breaches(settings: Settings, data: DataFacts, *, control_variates: bool) -> 
             "several rows",
             f'Set patient = "{column}" in the schema or, if it names no person, add it to '
             "not_patient there",
-            patient_only=mechanism != "record",
-        )
-    if settings.resample and mechanism == "record":
-        yield Breach("SMOTETomek spreads one row over many", "Use positive_weight in its place")
-    elif (
-        (settings.resample or data.by_patient)
-        and control_variates
-        and settings.local_steps is None
-        and mechanism != "record"
-    ):
-        yield Breach(
-            "a control variate reveals the number of local steps, which resampling or repeated "
-            "visits make depend on the data",
-            "Set local_steps",
-        )
-
-    if mechanism == "central" and settings.weighting == "rows":
-        yield Breach(
-            "weighting by rows lets a large client move the sum by more than the central noise "
-            "covers",
-            "Use weighting = equal",
-        )
-    if mechanism == "central" and control_variates:
-        yield Breach(
-            "under central, control variates reach the server and the clients without noise",
-            "Use mechanism = local or record, or another strategy",
+            patient_only=not by_patient,
         )
     if settings.rows_per_client is not None:
         yield Breach(
@@ -97,7 +77,7 @@ def breaches(settings: Settings, data: DataFacts, *, control_variates: bool) -> 
         )
 
 
-def _moving_others(settings: Settings, data: DataFacts, by_row: bool) -> Iterator[Breach]:
+def _moving_others(settings: Settings, data: DataFacts, by_patient: bool) -> Iterator[Breach]:
     """The ways in which one patient's data change what other protected units contribute."""
     or_public = " (or benchmark_data = true, if the rows are public)"
     if settings.preprocessing == "fixed" and not data.public_schema:
@@ -112,7 +92,7 @@ def _moving_others(settings: Settings, data: DataFacts, by_row: bool) -> Iterato
             f"Use partition = iid or quantity{or_public}",
         )
     # What happens inside a site stays within one clipped message if the site is one client.
-    if by_row or not data.whole_sites:
+    if by_patient or not data.whole_sites:
         if settings.split != "random":
             yield Breach(
                 f"the {settings.split} split lets one patient's label move others in and out of "
@@ -122,6 +102,6 @@ def _moving_others(settings: Settings, data: DataFacts, by_row: bool) -> Iterato
         if settings.preprocessing != "fixed":
             yield Breach(
                 "site preprocessing scales each row by statistics of the site's other "
-                + ("rows" if by_row else "clients"),
+                + ("rows" if by_patient else "clients"),
                 f"Use preprocessing = fixed{or_public}",
             )

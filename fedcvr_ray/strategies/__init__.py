@@ -1,1 +1,1 @@
-"""Server optimisers, each a short recipe."""
+"""Strategies: what clients do in a round, how their updates combine, and the server's step."""

@@ -1,38 +1,31 @@
 """A strategy chosen by name or given as a user's code: its settings, and how to build it."""
 
 import inspect
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
 from fedcvr_ray.errors import InputError
-from fedcvr_ray.settings import DECLARED, Settings
-from fedcvr_ray.strategies.recipes import BUILT_IN, Strategy
+from fedcvr_ray.settings import DECLARED, STRATEGY_SETTINGS, Settings
+from fedcvr_ray.strategies.checked import CheckedStrategy
+from fedcvr_ray.strategies.members import check_members
+from fedcvr_ray.strategies.traits import Traits, try_out
 from fedcvr_ray.usercode.definition import UserCode, definition_of
-
-STRATEGY_SETTINGS = ("server_lr", "beta1", "beta2", "tau", "mu")
 
 
 @dataclass(frozen=True)
 class StrategyChoice:
-    source: str | UserCode
-
-    @property
-    def label(self) -> str:
-        return self.source if isinstance(self.source, str) else self.source.label
+    label: str
+    source: UserCode | Callable[..., Any]
+    """A user's code, or a class of the package's own."""
 
     def _factory(self) -> Any:
-        return BUILT_IN[self.source] if isinstance(self.source, str) else self.source.load()
+        return self.source.load() if isinstance(self.source, UserCode) else self.source
 
-    def user_errors(self) -> AbstractContextManager[None]:
-        return nullcontext() if isinstance(self.source, str) else self.source.user_errors()
-
-    @cached_property
-    def control_variates(self) -> bool:
-        return bool(getattr(definition_of(self._factory()), "control_variates", False))
+    def _user_errors(self) -> AbstractContextManager[None]:
+        return self.source.user_errors() if isinstance(self.source, UserCode) else nullcontext()
 
     @cached_property
     def defaults(self) -> dict[str, Any]:
@@ -51,21 +44,35 @@ class StrategyChoice:
                 )
         return defaults
 
-    def build(self, settings: Settings) -> Strategy:
-        values = settings.flat()
-        with self.user_errors():
-            strategy: Strategy = self._factory()(**{name: values[name] for name in self.defaults})
-        return strategy
+    @property
+    def definition(self) -> Any:
+        return definition_of(self._factory())
 
-    def try_out(self, settings: Settings, size: int) -> None:
-        """Takes one step, so that a mistake in a user's strategy shows before any work starts."""
-        if isinstance(self.source, str):
-            return
-        strategy, update = self.build(settings), np.full(size, 1e-3)
-        with self.user_errors():
-            answer = strategy.step(update, strategy.init(update.copy()))
-        if not (isinstance(answer, tuple) and len(answer) == 2 and np.shape(answer[0]) == (size,)):
-            raise InputError(
-                f"{self.label}: step() must return (step, state), where step is an array "
-                "as long as the update."
-            )
+    @property
+    def run_defaults(self) -> Mapping[str, Any]:
+        return getattr(self.definition, "run_defaults", {})
+
+    def values(self, settings: Settings) -> dict[str, Any]:
+        """The constructor's arguments in a run."""
+        flat = settings.flat()
+        return {name: flat[name] for name in self.defaults}
+
+    def build(self, settings: Settings) -> CheckedStrategy:
+        """The server and each group of clients get an instance of their own."""
+        with self._user_errors():
+            instance = self._factory()(**self.values(settings))
+        return CheckedStrategy(instance, self.label, self._user_errors)
+
+    def inspect(
+        self, settings: Settings, size: int, trainable: int, cohort: int
+    ) -> tuple[Traits, list[str]]:
+        """The strategy's traits with this model and cohort, and any warnings about its code."""
+        built, is_users = self.build(settings), isinstance(self.source, UserCode)
+        if not is_users and built.hooks <= {"init", "step"}:
+            return Traits(), []
+        traits = try_out(
+            self.build(settings), self.build(settings), settings, size, trainable, cohort
+        )
+        if not is_users:
+            return traits, []
+        return traits, check_members(built.instance, self._factory(), self.label, self.defaults)

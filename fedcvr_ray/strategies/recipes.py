@@ -1,21 +1,15 @@
 """The built-in strategies. Each field is a setting of the same name, with its default."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from fedcvr_ray.arrays import Doubles
-
-
-class Strategy(Protocol):
-    """A server optimiser over explicit state. The mean update already points downhill."""
-
-    def init(self, weights: Doubles) -> Any:
-        """The first state: arrays and numbers, in any nesting of tuples, lists and dicts."""
-
-    def step(self, update: Doubles, state: Any) -> tuple[Doubles, Any]:
-        """What to add to the weights, and the next state."""
+from fedcvr_ray.arrays import Doubles, Floats, Integers
+from fedcvr_ray.errors import InputError
+from fedcvr_ray.strategies.base import Replies, Strategy
+from fedcvr_ray.strategies.clients import Clients
 
 
 class Moments(NamedTuple):
@@ -34,15 +28,12 @@ def debias(average: Doubles, decay: float, steps: int) -> Doubles:
 
 
 @dataclass(frozen=True)
-class FedAvg:
+class FedAvg(Strategy):
     """The mean update itself (McMahan et al., 2017)."""
 
     server_lr: float = 1.0
 
-    def init(self, _weights: Doubles) -> None:
-        return None
-
-    def step(self, update: Doubles, state: None) -> tuple[Doubles, None]:
+    def step(self, update: Doubles, state: Any) -> tuple[Doubles, Any]:
         return self.server_lr * update, state
 
 
@@ -52,16 +43,54 @@ class FedProx(FedAvg):
 
     mu: float = 0.01
 
+    def client_step(self, clients: Clients, weights: Floats, state: Any) -> tuple[Floats, Any]:
+        return clients.train(weights, pull=self.mu), state
+
 
 @dataclass(frozen=True)
 class Scaffold(FedAvg):
-    """FedAvg whose clients correct their drift (Karimireddy et al., 2020, option II)."""
+    """FedAvg whose clients correct their drift (Karimireddy et al., 2020, option II).
 
-    control_variates: ClassVar[bool] = True
+    A client's state is its control variate, and the server's is the weighted mean of them all.
+    Both are worked out from the updates as they were sent, so they spend no privacy.
+    """
+
+    run_defaults: ClassVar[Mapping[str, Any]] = {"client_optimizer": "sgd", "client_lr": 0.01}
+
+    def init(self, weights: Doubles) -> Any:
+        return 0.0
+
+    def client_init(self, weights: Floats) -> Floats:
+        return np.zeros_like(weights)
+
+    def broadcast(self, state: Doubles) -> Floats:
+        return np.asarray(state, np.float32)
+
+    def client_step(self, clients: Clients, weights: Floats, state: Floats) -> tuple[Floats, Any]:
+        if clients.optimizer != "sgd":
+            raise InputError(
+                "scaffold needs client_optimizer = sgd, because its control variates are averages "
+                "of plain gradients. Leave client_optimizer out, or give it an [[arm]] of its own."
+            )
+        return clients.train(weights, linear=clients.broadcast - state), state
+
+    def client_finish(self, clients: Clients, updates: Floats, state: Floats) -> Floats:
+        to_gradient = (-1 / (clients.steps * clients.lr)).astype(np.float32)
+        state -= clients.broadcast
+        state += updates * to_gradient[:, None]
+        return state
+
+    def reweight(self, weights: Doubles, steps: Integers) -> Doubles:
+        return weights / steps
+
+    def receive(self, replies: Replies, state: Doubles) -> Doubles:
+        assert replies.reweighted is not None
+        gradients = replies.reweighted / -replies.client_lr
+        return state + (gradients - replies.weight * state) / replies.total_weight
 
 
 @dataclass(frozen=True)
-class FedAvgM:
+class FedAvgM(Strategy):
     """Heavy-ball momentum on the server (Hsu et al., 2019)."""
 
     server_lr: float = 1.0
@@ -76,7 +105,7 @@ class FedAvgM:
 
 
 @dataclass(frozen=True)
-class FedAdagrad:
+class FedAdagrad(Strategy):
     """Steps scaled by the root of all squared updates so far (Reddi et al., 2021)."""
 
     server_lr: float = 0.01
@@ -143,6 +172,22 @@ BUILT_IN: dict[str, type[Strategy]] = {
     "fedadagrad": FedAdagrad,
     "fedcvr": FedCVR,
 }
+
+PRIVATE_SERVER_LR: dict[type[Strategy], dict[str, float]] = {
+    FedAvg: {"central": 5.0, "record": 2.0},
+    FedAvgM: {"record": 0.2},
+    FedAdagrad: {"central": 0.1, "record": 0.1},
+    FedAdam: {"central": 0.02},
+}
+"""By mechanism, for each class that declares a `server_lr` which does not suit it."""
+
+
+def private_server_lr(definition: Any) -> dict[str, float]:
+    """A subclass takes its parent's rates, unless it declares a rate of its own."""
+    for each in getattr(definition, "__mro__", ()):
+        if each in PRIVATE_SERVER_LR or "server_lr" in vars(each):
+            return PRIVATE_SERVER_LR.get(each, {})
+    return {}
 
 
 def equals_fedavg(strategy: str, *, one_step: bool, plain_mean_of_all: bool) -> bool:

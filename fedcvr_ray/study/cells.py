@@ -10,15 +10,14 @@ from itertools import product
 from typing import Any
 
 from fedcvr_ray.errors import InputError
-from fedcvr_ray.settings import BASELINES, Settings, unused_settings
+from fedcvr_ray.settings import BASELINES, Settings, declared_with
 from fedcvr_ray.study.defaults import GRID_FACTORS
-from fedcvr_ray.study.resolver import resolve
+from fedcvr_ray.study.resolver import resolve, unused_settings
 from fedcvr_ray.study.study import GRID, Level, Study
 from fedcvr_ray.study.values import checked
 
 MAX_RUNS = 100_000
 REPLICATE_SETTINGS = ("seed", "split_seed", "holdout")
-GRID_SETTINGS = ("server_lr", "client_lr", "mu", "tau", "clip", "positive_weight")
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ def _built_in_grid(name: str, settings: Settings) -> list[Any]:
     default = settings.flat().get(name)
     if default is None:
         return [None]
-    has_grid = name in GRID_SETTINGS or name in settings.strategy_settings
+    has_grid = name in declared_with(search="grid") or name in settings.own()
     if not (has_grid and isinstance(default, float) and default > 0):
         raise InputError(f"[search]: {name} has no built-in grid. Give it a list of values.")
     return [checked(name, f"{default * factor:.3g}", "[search]", float) for factor in GRID_FACTORS]

@@ -1,4 +1,4 @@
-"""Defaults that depend on the mechanism or the strategy. docs/settings.md has their origin."""
+"""Defaults that depend on the data or the mechanism. docs/settings.md has their origin."""
 
 from typing import Any
 
@@ -12,26 +12,12 @@ BY_SITES: dict[str, dict[str, Any]] = {
     "flamby": {"split": "flamby", "preprocessing": "flamby"},
 }
 
-BY_STRATEGY: dict[str, dict[str, Any]] = {
-    "scaffold": {"client_optimizer": "sgd", "client_lr": 0.01},
-}
-
 _ONE_PLAIN_STEP = {"client_optimizer": "sgd", "client_lr": 0.1, "local_steps": 1, "dropout": 0.0}
 BY_MECHANISM: dict[str, dict[str, Any]] = {
     "local": {},
     "central": _ONE_PLAIN_STEP | {"clip": 0.03, "weighting": "equal"},
     "record": _ONE_PLAIN_STEP | {"clip": 3.0, "sampling_rate": 0.2},
 }
-
-SERVER_LR: dict[str, dict[str, float]] = {
-    "local": {},
-    "central": dict.fromkeys(["fedavg", "fedprox", "scaffold"], 5.0)
-    | dict.fromkeys(["fedadam", "fedyogi", "fedcvr"], 0.02)
-    | {"fedadagrad": 0.1},
-    "record": dict.fromkeys(["fedavg", "fedprox", "scaffold"], 2.0)
-    | {"fedavgm": 0.2, "fedadagrad": 0.1},
-}
-"""By mechanism, for the strategies whose own default does not suit it."""
 
 GRID_FACTORS = tuple(10 ** (half / 2) for half in range(-3, 4))
 """A built-in grid is the default times each of these, so that all grids have one size."""

@@ -6,13 +6,14 @@ from functools import cache
 from importlib.metadata import version
 from platform import python_version
 
+from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.errors import InputError
-from fedcvr_ray.federation.run import Run
 from fedcvr_ray.results.manifest import Entry, Manifest, StudyInfo
 from fedcvr_ray.results.store import Store
-from fedcvr_ray.settings import BASELINES, unused_settings
+from fedcvr_ray.settings import BASELINES
 from fedcvr_ray.study.cells import Cell, Replicate, expand, located
 from fedcvr_ray.study.planner import Identity, Planner
+from fedcvr_ray.study.resolver import unused_settings
 from fedcvr_ray.study.search import Choice, choose, needs_validation
 from fedcvr_ray.study.sources import SOURCE_SETTINGS
 from fedcvr_ray.study.study import Study
@@ -110,7 +111,7 @@ class StudyPlan:
             if slot.final.asked != slot.final.settings
         ]
         about_data = [line for each in self.planner.datasets for line in each.warnings]
-        return list(dict.fromkeys(about_data + repeats))
+        return list(dict.fromkeys(about_data + self.planner.warnings + repeats))
 
     def run_ids(self) -> set[str]:
         """All that the study is known to use, candidates included."""

@@ -2,22 +2,33 @@
 
 import hashlib
 import json
+import math
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
+from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.datasets.clients.layout import Layout, plan_layout
 from fedcvr_ray.datasets.loading import load_dataset
 from fedcvr_ray.datasets.sites import Dataset
 from fedcvr_ray.errors import InputError
-from fedcvr_ray.federation.run import Run
 from fedcvr_ray.privacy.conditions import DataFacts
-from fedcvr_ray.privacy.planning import plan_privacy, public_key
+from fedcvr_ray.privacy.mechanisms.base import Mechanism
+from fedcvr_ray.privacy.planning import mechanism_class, participation, plan_privacy, public_key
 from fedcvr_ray.settings import Settings
 from fedcvr_ray.strategies.recipes import equals_fedavg
+from fedcvr_ray.strategies.traits import Traits, Use
 from fedcvr_ray.streams import derive_key
+from fedcvr_ray.study.resolver import unused_settings
 from fedcvr_ray.study.sources import Sources
-from fedcvr_ray.training.model import Model, build_model
+from fedcvr_ray.tasks.binary import Binary
+from fedcvr_ray.training.model import LocalPlan, Model, build_model
 from fedcvr_ray.version import RESULTS_VERSION
+
+TASK = Binary()
+
+Made = TypeVar("Made")
 
 
 class Identity(NamedTuple):
@@ -38,7 +49,8 @@ class Planner:
     def __init__(self, sources: Sources, secret: bytes) -> None:
         self.sources, self.secret = sources, secret
         self._datasets: dict[tuple[Any, ...], Dataset] = {}
-        self._models: dict[tuple[Any, ...], Model] = {}
+        self._made: dict[tuple[Any, ...], Any] = {}
+        self.warnings: list[str] = []
 
     @property
     def datasets(self) -> list[Dataset]:
@@ -68,8 +80,8 @@ class Planner:
             "sites": dataset.digest,
             "schema": None,
             "site_column": None,
-            "model": self._model(settings, len(dataset.feature_names)).digest,
-            "strategy": self._digest("strategy", settings.strategy),
+            "model": self._model(settings).digest,
+            "strategy": self._strategy_digest(settings, layout),
             "search_metric": None,
             "report_metric": None,
             "validation_share": settings.validation_share if validating else None,
@@ -86,63 +98,117 @@ class Planner:
 
     def plan(self, identity: Identity) -> Run:
         run_id, settings, validating, layout, key, _ = identity
-        dataset, strategy = self.dataset(settings), self.sources.strategy(settings.strategy)
-        model = self._model(settings, len(dataset.feature_names))
-        if strategy:
-            strategy.try_out(settings, model.trainable)
-        mechanism, guarantee = plan_privacy(
-            settings,
-            layout.sizes,
-            key,
-            layout.seed,
-            DataFacts(
-                whole_sites=layout.clients == len(layout.sites),
-                public_schema=dataset.schema.public,
-                by_patient=dataset.schema.patient is not None,
-                patient_at_two_sites=any(site.also_elsewhere is not None for site in dataset.sites),
-                repeating_identifier=dataset.repeating_identifier,
-            ),
-            control_variates=bool(strategy and strategy.control_variates),
-            real_patients=int(layout.site_patients.sum()),
+        dataset, traits = self.dataset(settings), self._traits(settings, layout)
+        facts = DataFacts(
+            whole_sites=layout.clients == len(layout.sites),
+            public_schema=dataset.schema.public,
+            by_patient=dataset.schema.patient is not None,
+            patient_at_two_sites=any(site.also_elsewhere is not None for site in dataset.sites),
+            repeating_identifier=dataset.repeating_identifier,
         )
-        if settings.measure_snr and (
-            settings.mechanism == "record" or mechanism.noises_each_client
-        ):
-            raise InputError(
-                "measure_snr needs the un-noised mean update, which does not exist under record "
-                "or with control variates. Use local or central, and no scaffold."
-            )
+        mechanism, guarantee = plan_privacy(
+            settings, layout.sizes, key, layout.seed, facts, traits, int(layout.site_patients.sum())
+        )
+        _check_pairing(settings, traits, mechanism, facts)
         return Run(
-            run_id, settings, validating, dataset.digest, layout, model, strategy, mechanism,
-            guarantee,
-        )  # fmt: skip
+            run_id=run_id,
+            settings=settings,
+            validating=validating,
+            data_digest=dataset.digest,
+            layout=layout,
+            task=TASK,
+            model=self._model(settings),
+            strategy=self.sources.strategy(settings.strategy),
+            traits=traits,
+            plan=replace(self._local_plan(settings), seed=layout.seed),
+            mechanism=mechanism,
+            guarantee=guarantee,
+            unused=frozenset(unused_settings(settings.flat())),
+        )
 
-    def _digest(self, name: str, label: str) -> str:
-        code = self.sources.code(name, label)
-        return code.digest if code else label
+    def _strategy_digest(self, settings: Settings, layout: Layout) -> str:
+        """A user's code may read other files, so what it does counts as well as its text."""
+        code = self.sources.code("strategy", settings.strategy)
+        if code is None:
+            return settings.strategy
+        table = self._local_plan(settings).loss_table
+        loss = "" if table is None else f"{abs(table[:, 1000:-1000]).sum(dtype=float):.5e}"
+        return code.digest + self._traits(settings, layout).behaviour + loss
 
-    def _model(self, settings: Settings, features: int) -> Model:
-        # Checking a user's module takes a trial step, so it is done once for all runs like this.
-        key = (features, settings.model, settings.init, settings.clip and settings.mechanism)
-        if key not in self._models:
-            code = self.sources.code("model", settings.model)
-            self._models[key] = build_model(settings, features, code)
-        return self._models[key]
+    def _once(self, key: tuple[Any, ...], make: Callable[[], Made]) -> Made:
+        """Checking a user's code takes a trial, which serves all the runs that share `key`."""
+        if key not in self._made:
+            self._made[key] = make()
+        made: Made = self._made[key]
+        return made
+
+    def _model(self, settings: Settings) -> Model:
+        features, kind = len(self.dataset(settings).feature_names), mechanism_class(settings)
+        code = self.sources.code("model", settings.model)
+        return self._once(
+            (features, kind, settings.model, settings.init, *settings.model_settings.items()),
+            lambda: build_model(settings, features, code, kind.by_patient),
+        )
+
+    def _traits(self, settings: Settings, layout: Layout) -> Traits:
+        if (strategy := self.sources.strategy(settings.strategy)) is None:
+            return Traits()
+        model, cohort = self._model(settings), participation(settings, layout.clients)
+        shape = model.size, model.trainable, math.ceil(cohort * layout.clients)
+        training = settings.client_optimizer, settings.client_lr
+        traits, warnings = self._once(
+            ("traits", strategy.label, *strategy.values(settings).items(), training, shape),
+            lambda: strategy.inspect(settings, *shape),
+        )
+        self.warnings += [line for line in warnings if line not in self.warnings]
+        return traits
+
+    def _local_plan(self, settings: Settings) -> LocalPlan:
+        strategy = self.sources.strategy(settings.strategy)
+        if strategy is None or self.sources.code("strategy", settings.strategy) is None:
+            return TASK.plan(settings, None)
+
+        def with_own_loss() -> LocalPlan:
+            built = strategy.build(settings)
+            return TASK.plan(
+                settings, partial(built.call, "loss") if "loss" in built.hooks else None
+            )
+
+        plain = LocalPlan.from_settings(replace(settings, seed=0))
+        return self._once(
+            (plain, strategy.label, *strategy.values(settings).items()), with_own_loss
+        )
+
+
+def _check_pairing(
+    settings: Settings, traits: Traits, mechanism: Mechanism, facts: DataFacts
+) -> None:
+    if settings.measure_snr and (mechanism.noises_messages or Use.SINGLE_UPDATES in traits.uses):
+        raise InputError(
+            f"measure_snr needs the mean update before its noise, which {settings.strategy} never "
+            f"has under mechanism = {settings.mechanism}. Use local or central, with a strategy "
+            "that reads only the mean."
+        )
+    if Use.PERSONAL in traits.uses and (settings.finetune_epochs or not facts.whole_sites):
+        raise InputError(
+            f"{settings.strategy} keeps a personal model for each client, and a site's test rows "
+            "are scored with that site's one model. Leave clients and finetune_epochs out."
+        )
 
 
 def _repeats_fedavg(settings: Settings, layout: Layout) -> bool:
-    by_row = settings.clip is not None and settings.mechanism == "record"
-    if by_row and settings.sampling_rate is not None:
+    kind = mechanism_class(settings)
+    if settings.sampling_rate is not None:
         one_batch = settings.sampling_rate == 1
     else:
-        known_sizes = by_row or (layout.training_rows == layout.training_patients)
+        known_sizes = kind.by_patient or layout.training_rows == layout.training_patients
         one_batch = known_sizes and not settings.resample
         one_batch = one_batch and layout.sizes.max() <= settings.batch_size
-    cohort = settings.clients_per_round or layout.clients * (settings.participation or 1)
     return equals_fedavg(
         settings.strategy,
         one_step=settings.local_steps == 1 or (settings.local_epochs == 1 and bool(one_batch)),
-        plain_mean_of_all=cohort >= layout.clients
+        plain_mean_of_all=participation(settings, layout.clients) == 1
         and not settings.client_dropout
-        and (by_row or settings.clip is None),
+        and settings.client_optimizer == "sgd"
+        and (kind.by_patient or settings.clip is None),
     )

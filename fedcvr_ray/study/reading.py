@@ -8,7 +8,7 @@ from typing import Any
 
 from fedcvr_ray.errors import InputError, suggestion
 from fedcvr_ray.measures import MEASURES
-from fedcvr_ray.settings import DECLARED
+from fedcvr_ray.settings import DECLARED, declared_with
 from fedcvr_ray.study.sources import SOURCE_SETTINGS, Sources
 from fedcvr_ray.study.study import ALTERNATIVES, GRID, Level, Study
 from fedcvr_ray.study.values import checked
@@ -19,11 +19,7 @@ DEFAULT_STUDY = {
     "clients": [5, 50, 500],
     "seed": [42, 43, 44],
 }
-SEARCHABLE = (
-    "server_lr", "beta1", "beta2", "tau", "mu", "client_lr", "client_optimizer", "local_epochs",
-    "local_steps", "batch_size", "rounds", "dropout", "positive_weight", "finetune_epochs", "clip",
-    "sampling_rate", "weighting",
-)  # fmt: skip
+SEARCHABLE = [*declared_with(search="grid"), *declared_with(search="list")]
 LARGEST_FILE = 1_000_000
 
 
@@ -69,12 +65,13 @@ class _LevelReader:
         self.own_types: dict[str, type] = {}
 
     def learn_settings(self, table: Mapping[str, Any], place: str, base: Path) -> None:
-        """Notes the settings that users' strategies declare, which any level may then use."""
-        for value in _listed(table.get("strategy", [])):
-            label = self.sources.add("strategy", value, base, place)
-            for name, default in self.sources.strategy_defaults(label).items():
-                if name not in DECLARED:
-                    self.own_types[name] = type(default)
+        """Notes the settings that users' code declares, which any level may then use."""
+        for kind in ("strategy", "model"):
+            for value in _listed(table.get(kind, [])):
+                label = self.sources.add(kind, value, base, place)
+                for name, default in self.sources.defaults(kind, label).items():
+                    if name not in DECLARED:
+                        self.own_types[name] = type(default)
 
     def level(self, table: Mapping[str, Any], place: str, base: Path) -> Level:
         values = {

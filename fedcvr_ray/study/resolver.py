@@ -4,11 +4,22 @@ from collections.abc import Mapping
 from typing import Any, get_args
 
 from fedcvr_ray.errors import InputError
-from fedcvr_ray.settings import DECLARED, NOISE_SETTINGS, Settings, unused_settings
-from fedcvr_ray.strategies.choice import STRATEGY_SETTINGS
-from fedcvr_ray.study.defaults import BY_MECHANISM, BY_SITES, BY_STRATEGY, GENERAL, SERVER_LR
+from fedcvr_ray.privacy.mechanisms import MECHANISMS
+from fedcvr_ray.settings import (
+    BASELINES,
+    DECLARED,
+    NOISE_SETTINGS,
+    STRATEGY_SETTINGS,
+    Settings,
+    declared_with,
+    is_built_in_model,
+)
+from fedcvr_ray.strategies.choice import StrategyChoice
+from fedcvr_ray.strategies.recipes import private_server_lr
+from fedcvr_ray.study.defaults import BY_MECHANISM, BY_SITES, GENERAL
 from fedcvr_ray.study.sources import Sources
 from fedcvr_ray.study.study import rivals
+from fedcvr_ray.study.values import checked
 
 _WHEN_UNUSED: dict[str, Any] = {
     name: None if type(None) in get_args(declared.type) else declared.default
@@ -23,12 +34,15 @@ def resolve(given: Mapping[str, Any], sources: Sources) -> Settings:
     chosen = {name: value for name, value in given.items() if value is not None}
     _check_privacy_choice(chosen)
     strategy = chosen.get("strategy", GENERAL["strategy"])
-    own = sources.strategy_defaults(strategy)
+    own = sources.defaults("strategy", strategy)
     choice = sources.strategy(strategy)
     mechanism = chosen.get("mechanism", GENERAL["mechanism"]) if choice else GENERAL["mechanism"]
     by_mechanism = dict(BY_MECHANISM[mechanism])
-    if strategy in SERVER_LR[mechanism]:
-        by_mechanism["server_lr"] = SERVER_LR[mechanism][strategy]
+    rates = private_server_lr(choice.definition) if choice and own == choice.defaults else {}
+    if mechanism in rates:
+        by_mechanism["server_lr"] = rates[mechanism]
+    model = chosen.get("model", by_mechanism.get("model", GENERAL["model"]))
+    of_model = {n: v for n, v in sources.defaults("model", model).items() if n not in own}
     for name in _NULLABLE_DEFAULTS & (given.keys() - chosen.keys()):
         by_mechanism.pop(name, None)
     if "batch_size" in chosen:
@@ -36,23 +50,60 @@ def resolve(given: Mapping[str, Any], sources: Sources) -> Settings:
 
     values = dict(GENERAL)
     by_sites = BY_SITES.get(chosen.get("sites", ""), {})
-    for level in (by_sites, own, BY_STRATEGY.get(strategy, {}), by_mechanism, chosen):
+    for level in (by_sites, own, _run_defaults(choice), by_mechanism, of_model, chosen):
         values |= dict.fromkeys(rivals(level)) | dict(level)
     if choice is None and values["sigma"]:
         values["sigma"] = 0.0  # Baselines are not private: one run serves every noise level.
     if choice is None:
         values["clients"] = None
-    if choice and choice.control_variates and values["client_optimizer"] != "sgd":
-        raise InputError(
-            f"{strategy} needs client_optimizer = sgd, because its control variates are averages "
-            "of plain gradients. Leave client_optimizer out, or give this strategy its own [[arm]]."
-        )
+    if not is_built_in_model(model) and "dropout" not in of_model:
+        values["dropout"] = None
     if values["split_seed"] is None:
         values["split_seed"] = values["seed"]
     unused = unused_settings(values) | (set(STRATEGY_SETTINGS) - own.keys())
     values |= {name: _WHEN_UNUSED[name] for name in unused}
     further = {name: values[name] for name in own if name not in DECLARED}
-    return Settings(**{name: values[name] for name in DECLARED}, strategy_settings=further)
+    return Settings(
+        **{name: values[name] for name in DECLARED},
+        strategy_settings=further,
+        model_settings={} if "model" in unused else {name: values[name] for name in of_model},
+    )
+
+
+_FEDERATED, _TRAINED = declared_with(needs="federation"), declared_with(needs="network")
+_STRATEGY_MAY_SET = [*(name for name in _TRAINED if name != "model"), "weighting"]
+_OF_MECHANISMS = {name for each in MECHANISMS.values() for name in each.own_settings}
+
+
+def unused_settings(values: Mapping[str, Any]) -> set[str]:
+    """The settings that cannot affect a run with these values, so that sweeping them is free."""
+    strategy, model = values["strategy"], values["model"]
+    noisy = values["sigma"] != 0
+    clipped = noisy or values["clip_without_noise"]
+    own = MECHANISMS[values["mechanism"]].own_settings if clipped else ()
+    reasons = [
+        (strategy in BASELINES, _FEDERATED),
+        (strategy in ("pooled-logistic", "pooled-boosting", "site-prevalence"), _TRAINED),
+        (values["sites"] != "synthetic", ["heterogeneity"]),
+        (values["partition"] not in ("label", "quantity"), ["alpha"]),
+        (model == "logistic", ["dropout"]),
+        (not is_built_in_model(model), ["init"]),
+        (noisy, ["clip_without_noise"]),
+        (not clipped, ["clip"]),
+        (True, _OF_MECHANISMS - set(own)),
+        ("sampling_rate" in own and values["sampling_rate"] is not None, ["batch_size"]),
+    ]
+    return {name for applies, names in reasons if applies for name in names}
+
+
+def _run_defaults(choice: StrategyChoice | None) -> dict[str, Any]:
+    given = choice.run_defaults if choice else {}
+    place = f"{choice.label if choice else ''}, run_defaults"
+    if unknown := [name for name in given if name not in _STRATEGY_MAY_SET]:
+        raise InputError(
+            f"{place}: it cannot set {unknown[0]}. It can set {', '.join(_STRATEGY_MAY_SET)}."
+        )
+    return {name: checked(name, value, place) for name, value in given.items()}
 
 
 def _check_privacy_choice(chosen: Mapping[str, Any]) -> None:

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from fedcvr_ray.errors import InputError, suggestion
-from fedcvr_ray.settings import BASELINES, BUILT_IN_SITES, is_built_in_model
+from fedcvr_ray.settings import BASELINES, BUILT_IN_SITES, DECLARED, is_built_in_model
+from fedcvr_ray.strategies.base import overridden
 from fedcvr_ray.strategies.choice import StrategyChoice
 from fedcvr_ray.strategies.recipes import BUILT_IN
-from fedcvr_ray.usercode.definition import UserCode, definition_of, is_factory
+from fedcvr_ray.usercode.definition import UserCode, definition_of, is_factory, model_parameters
 
 SOURCE_SETTINGS = ("sites", "schema", "model", "strategy")
 BUNDLED = {"sites": BUILT_IN_SITES, "schema": ("cardio",)}
@@ -62,10 +63,23 @@ class Sources:
     def strategy(self, label: str) -> StrategyChoice | None:
         """None for a baseline."""
         if label not in BASELINES and label not in self._strategies:
-            self._strategies[label] = StrategyChoice(self.code("strategy", label) or label)
+            self._strategies[label] = StrategyChoice(
+                label, self.code("strategy", label) or BUILT_IN[label]
+            )
         return self._strategies.get(label)
 
-    def strategy_defaults(self, label: str) -> dict[str, Any]:
+    def defaults(self, name: str, label: str) -> dict[str, Any]:
+        """The settings that a strategy or a model declares, with their defaults."""
+        if name == "strategy":
+            return self._strategy_defaults(label)
+        code = self.code("model", label)
+        found = model_parameters(code.load()) if code else {}
+        # `dropout` means the same to any model. Other settings' names would mean something else.
+        return {
+            key: value for key, value in found.items() if key not in DECLARED or key == "dropout"
+        }
+
+    def _strategy_defaults(self, label: str) -> dict[str, Any]:
         """An instance's own values are its defaults."""
         strategy, source = self.strategy(label), self.source("strategy", label)
         defaults = strategy.defaults if strategy else {}
@@ -114,7 +128,7 @@ def _located(name: str, value: Any, base: Path, place: str) -> tuple[str, Any]:
         return label, table
     if name == "sites" and hasattr(value, "columns"):
         return "DataFrame", value
-    if name in ("model", "strategy") and (callable(value) or hasattr(value, "step")):
+    if name in ("model", "strategy") and (callable(value) or overridden(value)):
         return f"python:{definition_of(value).__name__}", value
     raise InputError(f"{place}: {name} = {value!r} is not allowed. Give a name or a file.")
 

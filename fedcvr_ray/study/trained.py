@@ -125,7 +125,7 @@ class Describer:
             )
         scalers = self._site_scalers(dataset, settings) if by_site else None
         module = None if is_built_in_model(name) else _network(model, weights, inputs)
-        return TrainedModel(name, {}, self._data[key], scalers, module)
+        return TrainedModel(name, dict(settings.model_settings), self._data[key], scalers, module)
 
     def _site_scalers(self, dataset: Dataset, settings: Settings) -> SiteScalers:
         schema, sites = dataset.schema, dataset.sites

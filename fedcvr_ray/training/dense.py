@@ -12,9 +12,9 @@ from fedcvr_ray.arrays import Floats
 from fedcvr_ray.errors import InputError, suggestion
 from fedcvr_ray.settings import is_built_in_model
 from fedcvr_ray.streams import stream
+from fedcvr_ray.training.inputs import check_size, parameter_count
 from fedcvr_ray.training.plan import LocalPlan, Trainer
 
-MAX_PARAMETERS = 20_000_000
 MAX_HIDDEN_LAYERS = 100
 
 
@@ -26,18 +26,6 @@ def hidden_widths(name: str) -> tuple[int, ...]:
             "mlp-W-W... with widths of 1 or more (such as mlp-64-32), or file.py:Name."
         )
     return tuple(int(width) for width in name.split("-")[1:])
-
-
-def parameter_count(widths: tuple[int, ...]) -> int:
-    return sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
-
-
-def check_size(parameters: int) -> None:
-    if parameters > MAX_PARAMETERS:
-        raise InputError(
-            f"model has {parameters:,} parameters, and the limit is {MAX_PARAMETERS:,}. "
-            "Use fewer or narrower layers."
-        )
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,26 @@
-"""Brings arrays to the one form for which the compiled functions are built."""
+"""The sizes and forms of arrays that the trainers take."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+from fedcvr_ray.errors import InputError
+
+MAX_PARAMETERS = 20_000_000
+
+
+def parameter_count(widths: tuple[int, ...]) -> int:
+    return sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
+
+
+def check_size(parameters: int) -> None:
+    if parameters > MAX_PARAMETERS:
+        raise InputError(
+            f"model has {parameters:,} parameters, and the limit is {MAX_PARAMETERS:,}. "
+            "Use fewer or narrower layers."
+        )
 
 
 def frozen(values: ArrayLike, dtype: type) -> NDArray[Any]:

@@ -45,10 +45,17 @@ class Model(Protocol):
     def trainer(self, plan: LocalPlan) -> Trainer: ...
 
 
-def build_model(settings: "Settings", features: int, code: "UserCode | None" = None) -> Model:
-    """The built-in model that the settings name, or the user's module in `code`."""
+def build_model(
+    settings: "Settings", features: int, code: "UserCode | None" = None, by_patient: bool = False
+) -> Model:
+    """The built-in model that the settings name, or the user's module in `code`.
+
+    `by_patient` says that the run's mechanism needs each patient's gradient.
+    """
     if code is None:
         return DenseModel((features, *hidden_widths(settings.model), 1), settings.init)
     from fedcvr_ray.training.user_model import UserModel
 
-    return UserModel.inspect(code, features, settings)
+    mechanism = None if settings.clip is None else settings.mechanism
+    code = code.with_arguments(settings.model_settings)
+    return UserModel.inspect(code, features, mechanism, by_patient)

@@ -25,11 +25,12 @@ class LocalPlan:
     batch_size: int = 32
     dropout: float = 0.0
     positive_weight: float = 1.0
-    mu: float = 0.0
     seed: int = 42
+    loss_table: Floats | None = field(default=None, compare=False, repr=False)
+    """A strategy's own loss, from `loss_table.tabulate`. None means cross-entropy."""
 
     @classmethod
-    def from_settings(cls, settings: "Settings", seed: int) -> "LocalPlan":
+    def from_settings(cls, settings: "Settings") -> "LocalPlan":
         return cls(
             optimizer=settings.client_optimizer,
             lr=settings.client_lr,
@@ -38,12 +39,11 @@ class LocalPlan:
             batch_size=settings.batch_size,
             dropout=settings.dropout or 0.0,
             positive_weight=settings.positive_weight,
-            mu=settings.mu or 0.0,
-            seed=seed,
+            seed=settings.seed,
         )
 
     def steps(self, sizes: Integers) -> Integers:
-        """The steps that clients of these sizes take in a round, without `record`."""
+        """The steps that clients of these sizes take in a round, without DP-SGD."""
         sizes = np.asarray(sizes, np.int64)
         if self.local_steps is not None:
             return np.sign(sizes) * self.local_steps
@@ -63,7 +63,7 @@ class PrivateSteps:
 
 @dataclass(frozen=True)
 class LocalResults:
-    """One row or entry for each client. The trainer's next call may overwrite `updates`."""
+    """One row or entry for each client."""
 
     updates: Floats
     losses: Doubles
@@ -73,7 +73,7 @@ class LocalResults:
 
 
 class Trainer(Protocol):
-    """Trains clients from the same weights. A client's result does not depend on the others."""
+    """Trains several clients in one call. A client's result does not depend on the others."""
 
     def train(
         self,
@@ -81,7 +81,13 @@ class Trainer(Protocol):
         rows: ClientRows,
         clients: Integers,
         round_number: int,
-        corrections: Floats | None = None,
+        linear: Floats | None = None,
         private: PrivateSteps | None = None,
+        pulls: Doubles | None = None,
+        lr: float | None = None,
     ) -> LocalResults:
-        """`corrections[k]` is added to each of client k's gradients, after any noise."""
+        """Trains from `weights`: one vector for all the clients, or a row for each.
+
+        After any noise, each of client k's gradients gains `linear[k] + pulls[k] * (w - start)`.
+        `lr` replaces the plan's rate.
+        """

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcvr_ray.arrays import Floats
-from fedcvr_ray.settings import Settings
 from fedcvr_ray.training.plan import LocalPlan, Trainer
 from fedcvr_ray.usercode.definition import UserCode, UserCodeError
 
@@ -33,12 +32,13 @@ class UserModel:
         return self.code.digest + self.built
 
     @classmethod
-    def inspect(cls, code: UserCode, features: int, settings: Settings) -> "UserModel":
-        """Tries the module out, and refuses one that these settings cannot train correctly."""
+    def inspect(
+        cls, code: UserCode, features: int, mechanism: str | None, by_patient: bool
+    ) -> "UserModel":
+        """Tries the module out, and refuses one that this mechanism cannot train correctly."""
         from fedcvr_ray.training.modules.inspection import inspect_module
 
-        mechanism = None if settings.clip is None else settings.mechanism
-        return cls(code, features, *inspect_module(code, features, mechanism))
+        return cls(code, features, *inspect_module(code, features, mechanism, by_patient))
 
     @property
     def row_flops(self) -> float:

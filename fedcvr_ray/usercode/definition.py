@@ -8,15 +8,15 @@ import linecache
 import sys
 import tokenize
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from fedcvr_ray.errors import InputError, suggestion
+from fedcvr_ray.errors import FedCVRError, InputError, suggestion
 from fedcvr_ray.usercode.fingerprint import fingerprint, is_users
 
 
@@ -32,6 +32,24 @@ def definition_of(given: Any) -> Any:
     return getattr(given, "__func__", given) if is_factory(given) else type(given)
 
 
+def takes_features(factory: Any) -> bool:
+    """A first parameter with a default, such as `hidden=32`, is not the number of features."""
+    for first in inspect.signature(factory).parameters.values():
+        positional = first.kind in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD)
+        return positional and (first.default is first.empty or first.name.endswith("features"))
+    return False
+
+
+def model_parameters(factory: Any) -> dict[str, Any]:
+    """The constructor's parameters that can be settings, with their defaults."""
+    parameters = list(inspect.signature(factory).parameters.values())[takes_features(factory) :]
+    return {
+        each.name: each.default
+        for each in parameters
+        if isinstance(each.default, int | float | str) and each.kind is not each.POSITIONAL_ONLY
+    }
+
+
 class UserCodeError(InputError):
     """An exception in a user's code, reduced to the line of theirs that raised it."""
 
@@ -45,6 +63,11 @@ class UserCode:
     name: str
     filename: str
     content: str | bytes = field(repr=False)
+    arguments: tuple[tuple[str, Any], ...] = ()
+    """Keywords that `load` binds."""
+
+    def with_arguments(self, arguments: Mapping[str, Any]) -> "UserCode":
+        return replace(self, arguments=tuple(arguments.items()))
 
     @classmethod
     def from_reference(cls, reference: str) -> "UserCode":
@@ -105,7 +128,8 @@ class UserCode:
                 f"{self.filename} defines no class or function called {self.name}."
                 f"{suggestion(self.name, defined)} Give it as file.py:Name."
             )
-        return defined[self.name]
+        found = defined[self.name]
+        return partial(found, **dict(self.arguments)) if self.arguments else found
 
     def _define_in(self, module: ModuleType) -> None:
         if isinstance(self.content, str):
@@ -120,7 +144,7 @@ class UserCode:
         """Turns an exception into one message that shows the user's own line."""
         try:
             yield
-        except InputError:
+        except FedCVRError:
             raise
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.compiled import is_compiled, mark_compiled
 from fedcvr_ray.distributed.capacity import check_memory, this_machine
 from fedcvr_ray.errors import FedCVRError
-from fedcvr_ray.federation.rounds import Batch
-from fedcvr_ray.federation.run import Run
+from fedcvr_ray.federation.batch import RunBatch
 from fedcvr_ray.federation.worker_group import WorkerGroup
 from fedcvr_ray.federation.workers import DataHandle, InProcessPool
 from fedcvr_ray.results.assembly import assemble
@@ -38,7 +38,7 @@ def _execute(runs: Sequence[Run], plan: StudyPlan) -> None:
     for run in runs:
         dataset = plan.planner.dataset(run.settings)
         check_memory(run, len(dataset.feature_names), this_machine().memory)
-        batch = Batch(WorkerGroup(InProcessPool(), [run], DataHandle.of(dataset)))
+        batch = RunBatch(WorkerGroup(InProcessPool(), [run], DataHandle.of(dataset)))
         while not batch.finished:
             for record in batch.advance(math.inf):
                 if record.summary["status"] == "failed":

@@ -8,8 +8,8 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.federation.cost import run_seconds
-from fedcvr_ray.federation.run import Run
 
 SECONDS_BETWEEN_LINES = 15
 

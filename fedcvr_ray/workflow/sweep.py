@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.distributed import environment, leftovers
 from fedcvr_ray.distributed.capacity import fit, this_machine
 from fedcvr_ray.distributed.connection import caller_has_ray, connected
 from fedcvr_ray.errors import FedCVRError, InputError
-from fedcvr_ray.federation.run import Run
 from fedcvr_ray.results import folder
 from fedcvr_ray.results.earlier import keep_outdated, place_for_outdated
 from fedcvr_ray.results.packing import write_atomically

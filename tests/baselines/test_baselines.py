@@ -5,18 +5,23 @@ import pytest
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
+import fedcvr_ray
 from fedcvr_ray.baselines import networks
 from fedcvr_ray.baselines.run import run_baseline
 from fedcvr_ray.datasets.held_out import held_out, site_training_rows
 from fedcvr_ray.datasets.loading import load_dataset
 from fedcvr_ray.measures import METRICS
 from fedcvr_ray.settings import BASELINES, Settings
+from fedcvr_ray.study.planner import Planner
+from fedcvr_ray.study.sources import Sources
 from fedcvr_ray.training.model import build_model
 
 DESCENT = Settings(
     model="logistic", dropout=None, clip=None, split_seed=42, rounds=3, local_epochs=2,
     client_optimizer="sgd", client_lr=0.5, batch_size=5000, positive_weight=2.0,
 )  # fmt: skip
+
+PLAIN_DESCENT = ("model", "client_optimizer", "client_lr", "batch_size", "positive_weight")
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +30,9 @@ def dataset():
 
 
 def run(dataset, settings, validating=False):
-    return run_baseline(dataset, settings, build_model(settings, 13, None), validating)
+    planner = Planner(Sources(), b"")
+    planner.dataset = lambda _: dataset
+    return run_baseline(dataset, planner.plan(planner.identify(settings, validating)))
 
 
 def training_rows(dataset, settings):
@@ -115,3 +122,21 @@ def test_an_overflow_is_reported_with_its_round(dataset, strategy):
     settings = replace(DESCENT, strategy=strategy, model="mlp-8-8", dropout=0.0, client_lr=1e30)
     result = run(dataset, settings)
     assert (result.diverged_round, result.weights) == (1, None)
+
+
+def test_fine_tuning_is_gradient_descent_on_each_sites_own_rows(dataset):
+    given = {"strategy": "fedprox", "mu": 1.0, "server_lr": 1e-12, "rounds": 1, "local_epochs": 2}
+    given |= {name: getattr(DESCENT, name) for name in PLAIN_DESCENT}
+    test, expected = held_out(dataset, DESCENT, False), []
+    for at, (features, labels) in enumerate(training_rows(dataset, DESCENT).values()):
+        weights, rows = descend(features, labels), slice(*test.bounds[at : at + 2])
+        risk = expit(test.features[rows] @ weights[:-1] + weights[-1])
+        expected.append(np.mean((risk - test.labels[rows]) ** 2))
+    found = fedcvr_ray.run(**given, finetune_epochs=6).sites["brier"]
+    assert found.tolist() == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_held_out_site_is_not_fine_tuned():
+    given = {"holdout": "cleveland", "rounds": 1, "model": "logistic"}
+    tuned, plain = (fedcvr_ray.run(**given, finetune_epochs=n).runs["brier"][0] for n in (3, 0))
+    assert tuned == plain

@@ -6,10 +6,10 @@ import pytest
 from scipy.special import expit
 from sklearn.metrics import recall_score, roc_auc_score
 
-from fedcvr_ray.datasets.held_out import HeldOut, site_training_rows
+from fedcvr_ray.datasets.held_out import HeldOut
 from fedcvr_ray.datasets.loading import load_dataset
 from fedcvr_ray.datasets.schema import Input
-from fedcvr_ray.evaluation.conclusion import conclude, site_slices
+from fedcvr_ray.evaluation.conclusion import conclude
 from fedcvr_ray.evaluation.evaluator import Evaluator
 from fedcvr_ray.evaluation.importance import MOST_CELLS, auc_drops
 from fedcvr_ray.measures import METRICS
@@ -115,22 +115,3 @@ def test_validating_gives_a_tuned_threshold_and_no_tables(evaluator):
     fixed = evaluator(validating=True, threshold=tuned.summary["threshold"]).conclude(WEIGHTS)
     assert tuned == fixed and not tuned.tables
     assert tuned.summary["f1"] > evaluator(validating=True).conclude(WEIGHTS).summary["f1"]
-
-
-def test_fine_tuning_is_gradient_descent_on_each_sites_own_rows(evaluator):
-    plain = {"client_optimizer": "sgd", "client_lr": 0.5, "batch_size": 4000, "mu": 1.0}
-    scoring = evaluator(finetune_epochs=3, **plain)
-    dataset, test, expected = scoring.dataset, scoring.test, []
-    for site, rows in zip(dataset.sites, site_slices(test).values(), strict=True):
-        features, labels = site_training_rows(site, dataset.schema, scoring.settings, False)
-        inputs, weights = np.c_[features, np.ones(len(labels))], WEIGHTS.astype(float)
-        for _ in range(3):
-            weights -= 0.5 * inputs.T @ (expit(inputs @ weights) - labels) / len(labels)
-        risk = expit(test.features[rows] @ weights[:-1] + weights[-1])
-        expected.append(np.mean((risk - test.labels[rows]) ** 2))
-    assert scoring.conclude(WEIGHTS).tables["sites"]["brier"] == pytest.approx(expected, abs=1e-5)
-
-
-def test_a_held_out_site_is_not_fine_tuned(evaluator):
-    tuned, plain = (evaluator(holdout="cleveland", finetune_epochs=n) for n in (3, 0))
-    assert tuned.conclude(WEIGHTS).summary == plain.conclude(WEIGHTS).summary

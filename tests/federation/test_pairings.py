@@ -74,9 +74,9 @@ def gaussian_epsilon(sigma, rate, steps, delta, replaced):
 def independent_epsilon(run, row, replaced):
     """From what the clients are really asked to do, with dp-accounting alone."""
     rounds, clients = run.settings.rounds, run.layout.clients
-    turns = Counter(k for r in range(rounds) for k in run.mechanism.cohort(r + 1).tolist()) or {
-        0: 1
-    }
+    turns = Counter(
+        k for r in range(rounds) for k in run.mechanism.schedule.asked(r + 1).tolist()
+    ) or {0: 1}
     if row["mechanism"] == "central":
         rate = row["participation"] or min(1, row["clients_per_round"] / clients)
         exposures = {(row["sigma"], rate, rounds)}

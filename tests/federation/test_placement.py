@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedcvr_ray.federation.exact_sum import add_updates
-from fedcvr_ray.federation.messages import EXACT_BELOW, GRID
+from fedcvr_ray.algorithm.exact_sum import add_updates
+from fedcvr_ray.algorithm.messages import EXACT_BELOW, SUM_UNIT
 from fedcvr_ray.federation.placement import institution_count, place
 
 ACTORS = st.sampled_from(["auto", "client"]) | st.integers(1, 12)
@@ -40,7 +40,7 @@ def test_each_institution_has_its_own_actors_and_the_large_one_several(planned):
 def test_the_sum_is_exact_in_any_order(seed, scale):
     random = np.random.default_rng(seed)
     updates = (random.standard_normal((40, 37)) * scale).astype(np.float32)
-    factors, order = random.dirichlet(np.ones(40)) / GRID, random.permutation(40)
+    factors, order = random.dirichlet(np.ones(40)) / SUM_UNIT, random.permutation(40)
     forward, shuffled = np.zeros(37), np.zeros(37)
     assert add_updates(forward, updates, factors) < EXACT_BELOW
     add_updates(shuffled, updates[order], factors[order])
@@ -53,4 +53,4 @@ def test_the_sum_is_exact_in_any_order(seed, scale):
 def test_a_sum_that_cannot_be_exact_says_so():
     for value in (np.nan, -np.inf, 5000):
         updates = np.array([[0, value, 1]], np.float32)
-        assert not add_updates(np.zeros(3), updates, np.array([1 / GRID])) < EXACT_BELOW
+        assert not add_updates(np.zeros(3), updates, np.array([1 / SUM_UNIT])) < EXACT_BELOW

@@ -9,7 +9,6 @@ from scipy import stats
 from scipy.special import expit
 
 import fedcvr_ray
-from fedcvr_ray.datasets.clients.site_clients import SiteClients
 
 FULL_BATCH = {
     "model": "logistic", "client_optimizer": "sgd", "client_lr": 0.2, "batch_size": 5000,
@@ -17,27 +16,14 @@ FULL_BATCH = {
 }  # fmt: skip
 
 
-def client_rows(plan):
-    run, clients = plan.runs[0], []
-    for site, start, stop in zip(
-        plan.dataset.sites, run.layout.bounds, run.layout.bounds[1:], strict=False
-    ):
-        held = SiteClients(site, plan.dataset.schema, run.settings, run.layout, False)
-        rows = held.rows(np.arange(start, stop))
-        for first, size in zip(rows.starts, rows.sizes, strict=True):
-            index = rows.index[first : first + size]
-            clients.append((np.c_[rows.features[index], np.ones(size)], rows.labels[index]))
-    return clients
-
-
 def reference_weights(plan):
-    run, clients = plan.runs[0], client_rows(plan)
+    run, clients = plan.runs[0], plan.client_rows()
     settings = run.settings
     shares = np.array([len(y) if settings.weighting == "rows" else 1 for _, y in clients], float)
     weights = run.model.initial_weights(settings.seed).astype(float)
     own_controls = np.zeros((len(clients), len(weights)))
     for round_number in range(1, settings.rounds + 1):
-        cohort, updates = run.mechanism.cohort(round_number), []
+        cohort, updates = run.mechanism.schedule.asked(round_number), []
         control = np.average(own_controls, axis=0, weights=shares)
         for client in cohort:
             (x, y), local = clients[client], weights.copy()
@@ -154,3 +140,8 @@ def test_memory_grows_only_with_the_rounds_table(planned):
 def test_fedcvr_without_noise_learns():
     aucs = [fedcvr_ray.run(seed=seed).runs["auc"].item() for seed in range(42, 52)]
     assert 0.77 <= np.mean(aucs) < 0.83
+
+
+def test_scaffold_refuses_adam_at_the_clients(planned):
+    with pytest.raises(fedcvr_ray.InputError, match="needs client_optimizer = sgd"):
+        planned(strategy="scaffold", client_optimizer="adam")

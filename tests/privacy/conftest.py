@@ -4,7 +4,13 @@ import pytest
 from fedcvr_ray.privacy.conditions import DataFacts
 from fedcvr_ray.privacy.planning import plan_privacy
 from fedcvr_ray.settings import Settings
+from fedcvr_ray.strategies.choice import StrategyChoice
+from fedcvr_ray.strategies.recipes import Scaffold
+from fedcvr_ray.strategies.traits import Traits
 
+SCAFFOLD, _ = StrategyChoice("scaffold", Scaffold).inspect(
+    Settings(client_optimizer="sgd", server_lr=1.0), 3, 3, 5
+)
 SITE_ROWS = (3390, 242, 235, 98, 160)
 
 
@@ -28,7 +34,7 @@ def plan():
             key,
             seed,
             data,
-            control_variates=given.get("strategy") == "scaffold",
+            SCAFFOLD if given.get("strategy") == "scaffold" else Traits(),
             real_patients=4125,
         )
 

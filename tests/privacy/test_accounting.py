@@ -16,7 +16,7 @@ RECORD = {"mechanism": "record", "sampling_rate": 0.2, "local_steps": 1}
 
 
 def turns_of(mechanism, rounds):
-    asked = np.concatenate([mechanism.cohort(r) for r in range(1, rounds + 1)])
+    asked = np.concatenate([mechanism.schedule.asked(r) for r in range(1, rounds + 1)])
     return np.bincount(asked, minlength=mechanism.schedule.clients)
 
 
@@ -70,10 +70,10 @@ def test_a_sampled_calibration_takes_few_calls_to_the_accountant(epsilon):
 def test_an_unsampled_plan_imports_nothing_heavy():
     code = (
         "import sys, numpy as np; from fedcvr_ray.settings import Settings;"
-        "from fedcvr_ray.privacy.planning import plan_privacy, DataFacts;"
+        "from fedcvr_ray.privacy.planning import plan_privacy, DataFacts, Traits;"
         "assert 'scipy' not in sys.modules;"
         "plan_privacy(Settings(sigma=0.8), np.ones(5, int), b'k', 0, DataFacts(),"
-        " control_variates=False, real_patients=5);"
+        " Traits(), 5);"
         "assert not {'dp_accounting', 'scipy.stats', 'numba'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

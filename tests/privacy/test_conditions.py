@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from fedcvr_ray.errors import InputError
+from fedcvr_ray.privacy import conditions
 from fedcvr_ray.privacy.rounding import format_epsilon
 from fedcvr_ray.privacy.statement import methods_paragraph
 from fedcvr_ray.settings import Settings
@@ -101,6 +102,13 @@ def test_the_stated_delta_is_rounded_up(plan):
 )
 def test_the_paragraph_states_the_run(plan, given, phrases, null):
     _, guarantee = plan(**given)
-    row = Settings(clients=5, **given).flat() | vars(guarantee) | {"privacy_note": guarantee.note}
+    row = Settings(clients=5, **given).flat() | guarantee.columns()
     text = methods_paragraph({name: null if row[name] is None else row[name] for name in row})
     assert [phrase for phrase in phrases if phrase not in text] == []
+
+
+@pytest.mark.parametrize("mechanism", ALL)
+def test_a_setting_that_no_one_has_reviewed_voids_the_guarantee(plan, mechanism, monkeypatch):
+    monkeypatch.setattr(conditions, "REVIEWED", conditions.REVIEWED - {"positive_weight"})
+    assert math.isfinite(plan(mechanism=mechanism, sigma=5.0)[1].epsilon)
+    assert "positive_weight = 2" in plan(mechanism=mechanism, sigma=5.0, positive_weight=2)[1].note

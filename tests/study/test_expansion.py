@@ -157,7 +157,6 @@ def test_a_stored_study_means_the_same():
         ("epsilon = 1", "Add mechanism"),
         ('mechanism = "record"', "needs a noise level"),
         ("clients = 1_000_001", "at most 1,000,000"),
-        ('strategy = "scaffold"\nclient_optimizer = "adam"', "needs client_optimizer = sgd"),
         ("[search]\nseed = [1, 2]", "seed cannot be searched"),
         ('[search]\nbatch_size = "grid"', "no built-in grid"),
         ('server_lr = 1\n[search]\nserver_lr = "grid"', "both set and searched"),

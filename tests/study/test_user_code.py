@@ -1,6 +1,7 @@
 import textwrap
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -133,3 +134,18 @@ class Net(nn.Module):
         ]
 
     assert run_id(2) == run_id(2) != run_id(3)
+
+
+def test_a_modules_arguments_are_settings():
+    example = f"{Path(__file__).parents[2]}/examples/own_model.py:WideAndDeep"
+    given = {"model": example, "rounds": 1, "local_steps": 2}
+    rows = [
+        fedcvr_ray.run(**given, **changed).runs.iloc[0]
+        for changed in ({}, {"width": 32, "dropout": 0.2}, {"width": 3}, {"dropout": 0})
+    ]
+    assert rows[0][["width", "dropout"]].tolist() == [32, 0.2]
+    assert len({row["weights_sha256"] for row in rows}) == 3
+    assert rows[0]["run_id"] == rows[1]["run_id"]
+    assert rows[2]["bytes_sent"] == 2 * 5 * 4 * (14 + 14 * 3 + 2 * 3 + 4)
+    searched = fedcvr_ray.run(**given, search={"width": [2, 4]})
+    assert searched.search["width"].tolist() == [2, 4]

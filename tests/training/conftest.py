@@ -104,7 +104,7 @@ class Autograd:
         return binary_cross_entropy_with_logits(logits, labels, pos_weight=weight, reduction="none")
 
     @classmethod
-    def train(cls, widths, plan, weights, rows, k, client, round_number, correction=None):
+    def train(cls, widths, plan, weights, rows, k, client, round_number, correction=None, pull=0):
         """The update, the mean loss and the rows seen of the k-th client in `rows`."""
         start = torch.tensor(weights).double()
         flat, size, seen = start.clone().requires_grad_(), int(rows.sizes[k]), []
@@ -117,7 +117,7 @@ class Autograd:
             moment = Moment(round_number, client, step)
             at, count = shuffled_batch(order, size, plan.batch_size, steps, key, moment)
             losses = cls.losses(widths, plan, flat, rows, k, order[at : at + count], moment)
-            objective = losses.mean() + plan.mu / 2 * (flat - start).square().sum()
+            objective = losses.mean() + pull / 2 * (flat - start).square().sum()
             if correction is not None:
                 objective = objective + flat @ torch.tensor(correction).double()
             optimiser.zero_grad()

@@ -14,7 +14,7 @@ from fedcvr_ray.arrays import ClientRows
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.settings import Settings
 from fedcvr_ray.training.dense import DenseModel
-from fedcvr_ray.training.kernel.rounds import train_clients
+from fedcvr_ray.training.kernel.local_training import train_clients
 from fedcvr_ray.training.model import LocalPlan, PrivateSteps, build_model
 from fedcvr_ray.training.noise import Moment
 
@@ -77,13 +77,13 @@ def test_an_empty_poisson_batch_is_still_a_noised_step(make_rows, make_weights):
 @pytest.mark.parametrize("cuts", [(0, 1, 2, 3, 4, 5, 6), (0, 4, 6), (0, 0, 1, 6)])
 def test_results_do_not_depend_on_how_clients_are_grouped(make_rows, make_weights, cuts, private):
     rows, weights = make_rows(13, 200, 1, 33, 0, 97, 8), make_weights(MODEL)
-    clients, trainer = np.arange(6) * 3, MODEL.trainer(LocalPlan(dropout=0.3, mu=0.1))
+    clients, trainer = np.arange(6) * 3, MODEL.trainer(LocalPlan(dropout=0.3))
     numbers = np.linspace(0.5, 1, 6), np.linspace(1, 0.2, 6), np.arange(1, 7)
 
     def train(part):
         own = replace(rows, starts=rows.starts[part], sizes=rows.sizes[part])
         steps = PrivateSteps(b"key", 1.0, *(each[part] for each in numbers)) if private else None
-        results = trainer.train(weights, own, clients[part], 2, None, steps)
+        results = trainer.train(weights, own, clients[part], 2, None, steps, numbers[0][part])
         return np.column_stack([results.updates, results.losses, results.clipped, results.seen])
 
     backwards = [train(slice(*pair)) for pair in reversed(list(pairwise(cuts)))]
@@ -126,7 +126,7 @@ def test_a_wrong_shape_never_reaches_the_kernel(make_rows, make_weights):
         "features": {"rows": make_rows(12, 40, 9)},
         "labels": {"rows": replace(rows, labels=rows.labels[:, None])},
         "starts": {"clients": np.arange(3)},
-        "corrections": {"corrections": np.zeros((1, MODEL.size))},
+        "linear": {"linear": np.zeros((1, MODEL.size))},
         "rates": {"private": PrivateSteps(b"", 1, np.ones(2), np.ones(1), np.ones(2, int))},
     }.items():
         with pytest.raises(ValueError, match=f"{name} has shape"):

@@ -49,8 +49,8 @@ def test_gradients(make_rows, make_weights, autograd, widths, size, dropout, pos
     ("size", "corrected", "plan"),
     [
         (70, False, {"dropout": 0.3}),
-        (33, True, {"mu": 0.5, "positive_weight": 3.0}),
-        (7, True, {"optimizer": "sgd", "lr": 0.03, "batch_size": 5, "mu": 0.1, "dropout": 0.2}),
+        (33, True, {"pull": 0.5, "positive_weight": 3.0}),
+        (7, True, {"optimizer": "sgd", "lr": 0.03, "batch_size": 5, "pull": 0.1, "dropout": 0.2}),
         (260, True, {"batch_size": 250}),
         (260, False, {"optimizer": "sgd", "lr": 0.05, "batch_size": 193}),
         (150, False, {"local_steps": None, "local_epochs": 10}),
@@ -59,13 +59,15 @@ def test_gradients(make_rows, make_weights, autograd, widths, size, dropout, pos
 )
 def test_weights_after_50_steps(make_rows, make_weights, autograd, widths, size, corrected, plan):
     model, rows = DenseModel(widths), make_rows(widths[0], 20, size)
-    plan, weights = LocalPlan(**{"local_steps": 50} | plan), make_weights(model)
+    plan = {"local_steps": 50} | plan
+    pulls = np.array([9, plan.pop("pull", 0)])
+    plan, weights = LocalPlan(**plan), make_weights(model)
     corrections = np.random.default_rng(1).normal(0, 0.01, (2, model.size)).astype(np.float32)
     results = model.trainer(plan).train(
-        weights, rows, np.array([2, 5]), 3, corrections if corrected else None
+        weights, rows, np.array([2, 5]), 3, corrections if corrected else None, None, pulls
     )
     update, loss, seen = autograd.train(
-        widths, plan, weights, rows, 1, 5, 3, corrections[1] if corrected else None
+        widths, plan, weights, rows, 1, 5, 3, corrections[1] if corrected else None, pulls[1]
     )
     assert np.abs(update).max() > 0.01
     assert_allclose(results.updates[1], update, rtol=0, atol=1e-5)
@@ -105,7 +107,7 @@ def test_a_patients_rows_are_sampled_and_clipped_together(
     make_rows, make_weights, user_code, trainer, counts, rate
 ):
     code = user_code(TORCH_TWIN) if trainer == "torch" else None
-    model = build_model(Settings(model="mlp-9", mechanism="record"), 6, code)
+    model = build_model(Settings(model="mlp-9", mechanism="record"), 6, code, by_patient=True)
     rows, weights, size = make_rows(6, sum(counts)), make_weights(model), len(counts) - 1
     bounds = np.cumsum([0, *counts])
     rows = replace(rows, starts=np.array([1]), sizes=np.array([size]), visits=bounds)
@@ -157,7 +159,7 @@ def test_a_client_that_overflows_leaves_nothing_behind(
     make_rows, make_weights, widths, optimizer, batch_size, private, place, poison
 ):
     model, rows = DenseModel(widths), make_rows(widths[0], 200, 1, 0, 9, 130)
-    plan = LocalPlan(optimizer, 0.01, None, 3, batch_size, dropout=0.3, mu=0.1)
+    plan = LocalPlan(optimizer, 0.01, None, 3, batch_size, dropout=0.3)
     weights, corrections = make_weights(model), np.zeros((5, model.size), np.float32)
     if place == "features":
         rows.features[rows.index[:200]] *= np.float32(0)
@@ -168,7 +170,9 @@ def test_a_client_that_overflows_leaves_nothing_behind(
     def train(trainer, clients):
         own = replace(rows, starts=rows.starts[clients], sizes=rows.sizes[clients])
         steps = private_steps(len(clients), sigma=1.0, rate=0.9, steps=3) if private else None
-        results = trainer.train(weights, own, clients, 1, corrections[clients], steps)
+        results = trainer.train(
+            weights, own, clients, 1, corrections[clients], steps, 0.1 + clients
+        )
         return np.column_stack([results.updates, results.losses, results.clipped, results.seen])
 
     used = model.trainer(plan)

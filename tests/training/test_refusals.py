@@ -22,7 +22,8 @@ MECHANISMS = [None, "local", "central", "record"]
 def build(user_code):
     def build(forward, setup="", mechanism=None):
         settings = Settings(mechanism=mechanism, sigma=1.0) if mechanism else Settings(clip=None)
-        return build_model(settings, 13, user_code(TEMPLATE.format(setup=setup, forward=forward)))
+        code = user_code(TEMPLATE.format(setup=setup, forward=forward))
+        return build_model(settings, 13, code, by_patient=mechanism == "record")
 
     return build
 

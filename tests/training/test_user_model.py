@@ -13,6 +13,7 @@ from torch import nn
 import fedcvr_ray
 from fedcvr_ray.settings import Settings
 from fedcvr_ray.training.dense import DenseModel
+from fedcvr_ray.training.loss_table import tabulate
 from fedcvr_ray.training.model import LocalPlan, PrivateSteps, build_model
 from fedcvr_ray.training.modules import gradients
 from fedcvr_ray.usercode.definition import UserCode
@@ -78,23 +79,27 @@ def private_steps(count, sigma=0.5):
 @pytest.mark.parametrize(
     "plan",
     [
-        LocalPlan(local_steps=50, mu=0.3, positive_weight=2.0),
+        LocalPlan(local_steps=50, positive_weight=2.0),
         LocalPlan("sgd", 0.02, local_epochs=2, batch_size=5),
+        LocalPlan("sgd", 0.02, 2, loss_table=tabulate(lambda x, y: (x - y) ** 4, 2.0, "quartic")),
     ],
-    ids=["adam", "sgd"],
+    ids=["adam", "sgd", "own loss"],
 )
 def test_the_torch_trainer_agrees_with_the_kernel(
     user_code, make_rows, make_weights, monkeypatch, plan, private
 ):
     monkeypatch.setattr(gradients, "_BLOCK_FLOATS", 1000)
     kernel = DenseModel((13, 9, 5, 1))
-    twin = build_model(under(private and "record"), 13, user_code(TWIN))
+    twin = build_model(under(private and "record"), 13, user_code(TWIN), bool(private))
     rows, weights = make_rows(13, 65, 2, 0, 20), make_weights(kernel)
     if private:
         rows.features[rows.index[:3]] = np.nan
     corrections = np.random.default_rng(0).normal(0, 0.01, (4, kernel.size)).astype(np.float32)
+    starts, pulls = weights + corrections[::-1], np.array([0.3, 0, 1, 0.1])
     expected, found = (
-        model.trainer(plan).train(weights, rows, np.array([1, 4, 5, 7]), 3, corrections, private)
+        model.trainer(plan).train(
+            starts, rows, np.array([1, 4, 5, 7]), 3, corrections, private, pulls, plan.lr / 2
+        )
         for model in (kernel, twin)
     )
     assert_allclose(found.updates, expected.updates, rtol=0, atol=1e-5, equal_nan=False)
@@ -185,7 +190,7 @@ def test_a_logit_does_not_depend_on_what_is_scored_with_it(user_code, make_rows)
 def test_constants_stay_as_they_were_built(user_code, make_rows, mechanism):
     code = user_code(CONSTANTS)
     model, private = build_model(under(mechanism), 13, code), private_steps(1)
-    weights, trainer = model.initial_weights(3), model.trainer(LocalPlan(mu=0.1))
+    weights, trainer = model.initial_weights(3), model.trainer(LocalPlan())
     private = private if mechanism == "record" else None
     update = trainer.train(weights, make_rows(13, 30), np.array([0]), 1, None, private).updates[0]
     noise = 1 if mechanism else 0

@@ -25,8 +25,8 @@ class SiteClients:
     ) -> None:
         position = layout.positions[site.name]
         self._name = site.name
-        self._first, end = map(int, layout.bounds[position : position + 2])
-        self._count = end - self._first
+        self.first, end = map(int, layout.bounds[position : position + 2])
+        self._count = end - self.first
         self._synthetic = None
         training = splits.split_patients(site, settings, validating).training
         if settings.rows_per_client:
@@ -65,7 +65,7 @@ class SiteClients:
 
     def rows(self, clients: Integers) -> ClientRows:
         """The rows of these clients of the site, given by their sorted global ids."""
-        own = clients - self._first
+        own = clients - self.first
         if self._synthetic:
             return self._synthetic.draw(own)
         return self._stored.of(own)

@@ -16,8 +16,8 @@ from fedcvr_ray.settings import Settings
 FITTED_ROWS = 20_000
 NORMALS = 4096
 """A normal draw is a look-up among this many quantiles."""
-GRID, REACH = 512, 4.0
-"""A marginal is tabulated at GRID normal scores between -REACH and REACH."""
+GRID_POINTS, REACH = 512, 4.0
+"""A marginal is tabulated at GRID_POINTS normal scores between -REACH and REACH."""
 MIXES = 16_384
 """Under the `label` partition, a client picks its prevalence from this many draws."""
 
@@ -91,7 +91,7 @@ def _normal_quantiles() -> Doubles:
 
 @cache
 def _grid_shares() -> Doubles:
-    scores = ((np.arange(GRID) + 0.5) / GRID * 2 - 1) * REACH
+    scores = ((np.arange(GRID_POINTS) + 0.5) / GRID_POINTS * 2 - 1) * REACH
     return np.array(list(map(NormalDist().cdf, scores)))
 
 
@@ -163,7 +163,9 @@ def _draw(
                 score = 0.0
                 for j in range(i + 1):
                     score += factors[label, i, j] * noise[j]
-                points[i] = min(max(int((score + REACH) * (GRID / 2 / REACH)), 0), GRID - 1)
+                points[i] = min(
+                    max(int((score + REACH) * (GRID_POINTS / 2 / REACH)), 0), GRID_POINTS - 1
+                )
             # The gaps are those of one real row of the class, which keeps their joint pattern.
             first = gap_bounds[label]
             donor = first + _below(row_key, 1, gap_bounds[label + 1] - first)

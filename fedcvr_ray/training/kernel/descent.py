@@ -28,12 +28,12 @@ class Descent(NamedTuple):
     source: Any
     """The bank with the current weights: START on a client's first step, then WEIGHTS."""
     addend: Any
-    """The bank to add to the gradient (a correction, noise, earlier blocks), or NO_BANK."""
+    """The bank to add to the gradient (a linear term, noise, earlier blocks), or NO_BANK."""
     ends_batch: Any
     target: Any
     """The bank that keeps the gradient so far, unless the batch ends."""
     adam: Any
-    mu: Any
+    pull: Any
     rate: Any
     epsilon: Any
 
@@ -81,8 +81,8 @@ def _apply(
             write(descent.target, direction.value)
         with step:
             weights = read(descent.source)
-            with when(descent.mu > 0):
-                direction.value = fma(weights - read(START), descent.mu, direction.value)
+            with when(abs(descent.pull) > 0):
+                direction.value = fma(weights - read(START), descent.pull, direction.value)
             with when(descent.adam):
                 direction.value = adam(direction.value)
             write(WEIGHTS, fma(direction.value, -descent.rate, weights))

@@ -4,12 +4,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from fedcvr_ray.training.kernel.workspace import LABELS, LOGITS, LOSSES, ROW_KEYS, Workspace
+from fedcvr_ray.training.loss_table import HALF, LOSS, POINTS, SLOPE, SPREAD
 from fedcvr_ray.training.simd.elementary import exp, log
 from fedcvr_ray.training.simd.flow import Variable, loop, when
 from fedcvr_ray.training.simd.memory import Array, Matrix
 from fedcvr_ray.training.simd.products import dot, multiply, transpose
 from fedcvr_ray.training.simd.target import LANES
-from fedcvr_ray.training.simd.values import FLOAT, WORD, Value, constant, lane_numbers, where
+from fedcvr_ray.training.simd.values import FLOAT, WORD, Value, constant, fma, lane_numbers, where
 
 _GOLDEN = 0x9E3779B9
 _SATURATED = 40.0  # beyond this logit, gradients would only become slow subnormal numbers
@@ -85,6 +86,23 @@ def cross_entropy(space: Workspace, rows: Value, positive_weight: Value, scale: 
         deltas[at] = (negative * risk - positive * safety) * scale
         wrong_side = where(above, negative, positive) * abs(logit)
         space.per_row(LOSSES)[at] = (positive + negative) * log(1 + odds) + wrong_side
+
+
+def tabulated_loss(space: Workspace, rows: Value, table: Matrix, scale: Value) -> None:
+    """As `cross_entropy`, for a loss from `loss_table`."""
+    for row in loop(rows):
+        logit, label = space.per_row(LOGITS)[row], where(space.per_row(LABELS)[row] > 0, 1, 0)
+        position = (logit / (abs(logit) + SPREAD) + 1) * HALF
+        last = constant(POINTS - 2, FLOAT)
+        # A NaN fails both comparisons, so it reads entry 0 and still makes the result NaN.
+        at = where(position < last, position, where(position > 0, last, 0))
+        index = at.to_index()
+        loss, slope = (
+            fma(values[index + 1] - values[index], position - index.to_float(), values[index])
+            for values in (table.row(label + LOSS), table.row(label + SLOPE))
+        )
+        space.per_row(LOSSES)[row] = loss
+        space.matrix(space.head.deltas).array[row] = slope * scale
 
 
 def backward(space: Workspace, bank: Value, rows: Value, dropout: Dropout) -> None:

@@ -4,8 +4,7 @@ import numpy as np
 
 from fedcvr_ray.arrays import Floats
 from fedcvr_ray.compiled import jit
-from fedcvr_ray.training.dense import parameter_count
-from fedcvr_ray.training.inputs import check_shape, frozen
+from fedcvr_ray.training.inputs import check_shape, frozen, parameter_count
 from fedcvr_ray.training.kernel.banks import load_bank
 from fedcvr_ray.training.kernel.passes import copy_row, forward
 from fedcvr_ray.training.kernel.workspace import LOGITS, START, Workspace, allocate

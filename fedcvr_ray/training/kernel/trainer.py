@@ -9,17 +9,24 @@ import numpy as np
 from numba import typeof
 from numpy import ascontiguousarray as packed
 
-from fedcvr_ray.arrays import ClientRows, Floats, Integers
+from fedcvr_ray.arrays import ClientRows, Doubles, Floats, Integers
 from fedcvr_ray.training.batches import seed_key
-from fedcvr_ray.training.dense import parameter_count
-from fedcvr_ray.training.inputs import check_shape
+from fedcvr_ray.training.inputs import check_shape, parameter_count
+from fedcvr_ray.training.kernel.local_training import (
+    KernelPlan,
+    Learners,
+    Privacy,
+    Visits,
+    train_clients,
+)
 from fedcvr_ray.training.kernel.passes import Dropout
-from fedcvr_ray.training.kernel.rounds import Cohort, Privacy, Recipe, Visits, train_clients
 from fedcvr_ray.training.kernel.workspace import Workspace, allocate
+from fedcvr_ray.training.loss_table import POINTS
 from fedcvr_ray.training.noise import WORDS, step_keys
 from fedcvr_ray.training.plan import LocalPlan, LocalResults, PrivateSteps
 
 _BLOCK_ROWS = 96
+_NO_TABLE, _NO_PULLS = np.empty((0, POINTS), np.float32), np.empty(0)
 _NO_VISITS = Visits(*np.empty((3, 0), np.int64))
 
 
@@ -29,19 +36,19 @@ class KernelTrainer:
     def __init__(self, widths: tuple[int, ...], plan: LocalPlan) -> None:
         self._plan, self._widths = plan, widths
         self._size = size = parameter_count(widths)
-        self._recipe = Recipe(
+        self._kernel_plan = KernelPlan(
             adam=plan.optimizer == "adam",
             lr=float(plan.lr),
-            mu=float(plan.mu),
             positive_weight=float(plan.positive_weight),
             batch_size=int(plan.batch_size),
             order_key=seed_key(plan.seed, "batches"),
             dropout_key=seed_key(plan.seed, "dropout"),
             dropout=Dropout(int(plan.dropout * 2**32), 1 / (1 - plan.dropout)),
+            loss_table=_NO_TABLE if plan.loss_table is None else packed(plan.loss_table),
         )
         self._order, self._tally = np.empty(0, np.int64), np.zeros(2, np.float32)
         self._known: tuple[Any, Integers, Visits] = None, self._order, _NO_VISITS
-        self._no_corrections = np.empty((0, size), np.float32)
+        self._no_linear = np.empty((0, size), np.float32)
         self._room = np.empty(WORDS, np.uint32), np.empty(size, np.float32)
         self._no_privacy = Privacy(0.0, np.empty(0), np.empty(0), *step_keys(b""), *self._room)
 
@@ -51,10 +58,12 @@ class KernelTrainer:
         rows: ClientRows,
         clients: Integers,
         round_number: int,
-        corrections: Floats | None = None,
+        linear: Floats | None = None,
         private: PrivateSteps | None = None,
+        pulls: Doubles | None = None,
+        lr: float | None = None,
     ) -> LocalResults:
-        arguments = self.arguments(weights, rows, clients, round_number, corrections, private)
+        arguments = self.arguments(weights, rows, clients, round_number, linear, private, pulls, lr)
         _entry_point()(*arguments)
         return LocalResults(*arguments[-1])
 
@@ -64,15 +73,17 @@ class KernelTrainer:
         rows: ClientRows,
         clients: Integers,
         round_number: int,
-        corrections: Floats | None = None,
+        linear: Floats | None = None,
         private: PrivateSteps | None = None,
+        pulls: Doubles | None = None,
+        lr: float | None = None,
     ) -> tuple[Any, ...]:
         """Those of `train_clients`, always in the same types, layout and dimensions."""
         if private is None:
             rows = rows.by_row()
         first_rows, visits = self._visits(rows)
         count, size, members = len(clients), self._size, len(first_rows)
-        cohort = Cohort(
+        learners = Learners(
             packed(rows.features, np.float32),
             packed(rows.labels, np.float32),
             packed(first_rows, np.int64),
@@ -80,22 +91,24 @@ class KernelTrainer:
             packed(rows.sizes, np.int64),
             packed(clients, np.int64),
             packed(self._plan.steps(rows.sizes) if private is None else private.steps, np.int64),
-            self._no_corrections if corrections is None else packed(corrections, np.float32),
+            self._no_linear if linear is None else packed(linear, np.float32),
+            _NO_PULLS if pulls is None else packed(pulls, np.float64),
         )
-        check_shape("weights", weights, size)
-        stored, each, corrected = len(rows.labels), (count,), 0 if corrections is None else count
-        shapes = [(stored, self._widths[0]), (stored,), (members,), *[each] * 4, (corrected, size)]
-        if [array.shape for array in cohort] != shapes:
-            for name, shape in zip(cohort._fields, shapes, strict=True):
-                check_shape(name, getattr(cohort, name), *shape)
+        check_shape("weights", weights, *(count,) * (weights.ndim > 1), size)
+        stored, each = len(rows.labels), (count,)
+        shapes = [(stored, self._widths[0]), (stored,), (members,), *[each] * 4]
+        shapes += [(count * (linear is not None), size), (count * (pulls is not None),)]
+        if [array.shape for array in learners] != shapes:
+            for name, shape in zip(learners._fields, shapes, strict=True):
+                check_shape(name, getattr(learners, name), *shape)
         if len(self._order) < members:
             self._order = np.empty(members, np.int64)
         clipped, seen = np.empty(count, np.int64), np.empty(count, np.int64)
         return (
             _workspace(self._widths, get_ident()),
-            self._recipe,
-            packed(weights, np.float32),
-            cohort,
+            self._kernel_plan if lr is None else self._kernel_plan._replace(lr=float(lr)),
+            packed(weights, np.float32).reshape(-1, size),
+            learners,
             visits,
             self._no_privacy if private is None else self._privacy(private, count),
             int(round_number),

@@ -17,7 +17,7 @@ from fedcvr_ray.training.simd.target import padded
 from fedcvr_ray.training.simd.values import Value, where
 
 # Banks: copies of all layers' weights, in one layout.
-START, WEIGHTS, FIRST_MOMENTS, SECOND_MOMENTS, CORRECTION, PENDING, PATIENT = range(7)
+START, WEIGHTS, FIRST_MOMENTS, SECOND_MOMENTS, LINEAR, PENDING, PATIENT = range(7)
 # Vectors with an entry for each row of a block.
 LOGITS, LABELS, LOSSES, ROW_SCALES, ROW_KEYS = range(5)
 _BANKS, _ROW_VECTORS = PATIENT + 1, ROW_KEYS + 1

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from fedcvr_ray.arrays import Floats
+from fedcvr_ray.training.loss_table import look_up
 from fedcvr_ray.training.modules.network import Network
 
 _BLOCK_FLOATS = 2**23
@@ -19,9 +21,15 @@ class Batch(NamedTuple):
     positive_weight: Tensor | None = None
     patients: Tensor | None = None
     """Each row's patient, counted from 0 and in order. None if each row is a patient."""
+    loss_table: Floats | None = None
 
     def losses(self, network: Network, reduction: str) -> Tensor:
         logits, weight = network.logits(self.features).float(), self.positive_weight
+        if self.loss_table is not None:
+            found = look_up(self.loss_table, logits.detach().numpy(), self.labels.numpy())
+            loss, slope = map(torch.from_numpy, found)
+            losses = loss + slope * (logits - logits.detach())  # which has that value and slope
+            return losses.mean() if reduction == "mean" else losses
         return binary_cross_entropy_with_logits(
             logits, self.labels, reduction=reduction, pos_weight=weight
         )

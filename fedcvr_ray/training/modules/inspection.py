@@ -20,7 +20,9 @@ _SQUASHING = re.compile(r"(Log)?(Sigmoid|Softmax)")
 _USE_LAYER_NORM = "In place of BatchNorm, use LayerNorm or GroupNorm."
 
 
-def inspect_module(code: UserCode, features: int, mechanism: str | None) -> tuple[int, int, str]:
+def inspect_module(
+    code: UserCode, features: int, mechanism: str | None, by_patient: bool
+) -> tuple[int, int, str]:
     """The number of trainable parameters, the length of the flat vector, and a digest."""
     network = Network(code, features, shares_state=mechanism is None)
     digest = network.digest()
@@ -38,8 +40,8 @@ def inspect_module(code: UserCode, features: int, mechanism: str | None) -> tupl
                 f"{code.label}: {changed[0]} changes in training, so it would carry "
                 f"patients' values past the noise of mechanism = {mechanism}. {_USE_LAYER_NORM}"
             )
-        if mechanism == "record":
-            _check_row_gradients(network, batch)
+        if mechanism and by_patient:
+            _check_row_gradients(network, batch, mechanism)
     return network.trainable, network.size, digest
 
 
@@ -101,7 +103,7 @@ def _check_step(network: Network, batch: Batch) -> None:
         )
 
 
-def _check_row_gradients(network: Network, batch: Batch) -> None:
+def _check_row_gradients(network: Network, batch: Batch, mechanism: str) -> None:
     label = network.code.label
 
     def train(features: Tensor) -> Tensor:
@@ -111,7 +113,7 @@ def _check_row_gradients(network: Network, batch: Batch) -> None:
     if _mixes_rows(train, batch.features):
         raise InputError(
             f"{label} mixes the rows of a batch, so clipping each row's gradient would not bound "
-            f"one patient's effect, as mechanism = record needs. {_USE_LAYER_NORM}"
+            f"one patient's effect, as mechanism = {mechanism} needs. {_USE_LAYER_NORM}"
         )
     try:
         with network.code.user_errors():
@@ -128,7 +130,7 @@ def _check_row_gradients(network: Network, batch: Batch) -> None:
     except UserCodeError as error:
         cause = str(error).partition("\n")[0]
     raise InputError(
-        f"{label}: Opacus cannot give each row's gradient, which mechanism = record needs "
+        f"{label}: Opacus cannot give each row's gradient, which mechanism = {mechanism} needs "
         f"({cause}). Keep each parameter in a layer that is called with rows first, change no "
         "layer's output in place, or choose another mechanism."
     )

@@ -1,22 +1,20 @@
 """An instance of a user's module, tied to a flat vector."""
 
-import inspect
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedcvr_ray.arrays import Floats
 from fedcvr_ray.errors import InputError
-from fedcvr_ray.training.dense import check_size
-from fedcvr_ray.training.inputs import check_shape
+from fedcvr_ray.training.inputs import check_shape, check_size
 from fedcvr_ray.training.torch_state import isolated, reseed
-from fedcvr_ray.usercode.definition import UserCode
+from fedcvr_ray.usercode.definition import UserCode, takes_features
 from fedcvr_ray.usercode.fingerprint import fingerprint
 
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _SCORED_ROWS = 2048
 _LARGEST_SHARED = 2.0**24  # beyond it a value is a marker, such as a mask's -inf, not a statistic
 
@@ -53,7 +51,7 @@ class Network:
         ]
         self.trainable = len(self.weights)
         self.size = self.trainable + sum(self._built[name].numel() for name in self._shared)
-        self._norms = [each for each in self.module.modules() if isinstance(each, _BatchNorm)]
+        self._norms = [each for each in self.module.modules() if isinstance(each, _BATCH_NORMS)]
         self.keep_attributes()
 
     def _tie_parameters(self) -> None:
@@ -172,7 +170,7 @@ def _is_plain(value: Any) -> bool:
 
 def _build(code: UserCode, features: int) -> nn.Module:
     factory = code.load()
-    module = factory(features) if _takes_features(factory) else factory()
+    module = factory(features) if takes_features(factory) else factory()
     if not isinstance(module, nn.Module):
         raise InputError(
             f"{code.label} gives a {type(module).__name__}, but a model must be a torch.nn.Module."
@@ -181,11 +179,3 @@ def _build(code: UserCode, features: int) -> nn.Module:
         module.eval()(torch.zeros(2, features))
     check_size(sum(each.numel() for each in [*module.parameters(), *module.buffers()]))
     return module.cpu().float()
-
-
-def _takes_features(factory: Any) -> bool:
-    """A first parameter with a default, such as `hidden=32`, is not the number of features."""
-    for first in inspect.signature(factory).parameters.values():
-        positional = first.kind in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD)
-        return positional and (first.default is first.empty or first.name.endswith("features"))
-    return False

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from fedcvr_ray.arrays import ClientRows, Floats, Integers, spans
+from fedcvr_ray.arrays import ClientRows, Doubles, Floats, Integers, spans
 from fedcvr_ray.streams import derive_key
 from fedcvr_ray.training.batches import seed_key, shuffled_batch
 from fedcvr_ray.training.modules.gradients import Batch, RowGradients, mean_gradient
@@ -43,11 +43,13 @@ class TorchTrainer:
         rows: ClientRows,
         clients: Integers,
         round_number: int,
-        corrections: Floats | None = None,
+        linear: Floats | None = None,
         private: PrivateSteps | None = None,
+        pulls: Doubles | None = None,
+        lr: float | None = None,
     ) -> LocalResults:
         updates, tallies = (
-            np.empty((len(clients), len(weights)), np.float32),
+            np.empty((len(clients), weights.shape[-1]), np.float32),
             np.zeros((len(clients), 3)),
         )
         if private is None:
@@ -62,11 +64,13 @@ class TorchTrainer:
                 else:
                     steps = self._private_steps(gather, size, first, private, k)
                 with network.code.user_errors():
-                    network.load(weights)
+                    network.load(weights[k] if weights.ndim > 1 else weights)
                     start = network.flatten()
                     if size:
-                        correction = None if corrections is None else corrections[k]
-                        tallies[k] = self._descend(network, steps, correction)
+                        own = None if linear is None else linear[k]
+                        pull = 0.0 if pulls is None else float(pulls[k])
+                        rate = self._plan.lr if lr is None else float(lr)
+                        tallies[k] = self._descend(network, steps, own, pull, rate)
                     with np.errstate(all="ignore"):
                         np.subtract(network.flatten(), start, out=updates[k])
         clipped, seen = tallies.T[1:].astype(np.int64, order="C")
@@ -83,7 +87,7 @@ class TorchTrainer:
                 patients = torch.from_numpy(np.repeat(np.arange(len(counts)), counts))
             chosen = rows.index[places]
             features, labels = _tensor(rows.features[chosen]), _tensor(rows.labels[chosen])
-            return Batch(features, labels, positive_weight, patients)
+            return Batch(features, labels, positive_weight, patients, self._plan.loss_table)
 
         return gather
 
@@ -114,27 +118,29 @@ class TorchTrainer:
             add_gaussian(gradient.numpy(), deviation, noise_key, moment)
             yield loss, clipped, count
 
-    def _descend(self, network: Network, steps: Steps, correction: Floats | None) -> list[float]:
+    def _descend(
+        self, network: Network, steps: Steps, linear: Floats | None, pull: float, lr: float
+    ) -> list[float]:
         """A fresh optimiser takes each step on the whole flat vector. Returns the steps' totals."""
         plan, weights, gradient = self._plan, network.weights, network.gradient
         start, taken = weights.clone(), _tensor(0.0)
         means, squares = torch.zeros_like(weights), torch.zeros_like(weights)
-        addend = None if correction is None else _tensor(correction[: network.trainable])
+        addend = None if linear is None else _tensor(linear[: network.trainable])
         totals = [0.0, 0.0, 0.0]
         for tally in steps:
             totals = [total + part for total, part in zip(totals, tally, strict=True)]
             if addend is not None:
                 gradient.add_(addend)
-            if plan.mu:
-                gradient.add_(weights - start, alpha=plan.mu)
+            if pull:
+                gradient.add_(weights - start, alpha=pull)
             if plan.optimizer == "adam":
                 adam(
                     [weights], [gradient], [means], [squares], [], [taken], fused=True,
-                    lr=plan.lr, beta1=BETA1, beta2=BETA2, eps=EPSILON,
+                    lr=lr, beta1=BETA1, beta2=BETA2, eps=EPSILON,
                     amsgrad=False, weight_decay=0.0, maximize=False,
                 )  # fmt: skip
             else:
-                weights.sub_(gradient * plan.lr)
+                weights.sub_(gradient * lr)
         return totals
 
 

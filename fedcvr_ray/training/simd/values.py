@@ -66,6 +66,10 @@ class Value:
         """The nearest float, reading a word as signed."""
         return Value(BUILDER.get().sitofp(self.raw, vector_of(FLOAT, self.lanes)))
 
+    def to_index(self) -> "Value":
+        """A finite float, rounded towards zero."""
+        return Value(BUILDER.get().fptosi(self.raw, vector_of(INDEX, self.lanes)))
+
     def to_word(self) -> "Value":
         """The low 32 bits of an index."""
         return Value(BUILDER.get().trunc(self.raw, vector_of(WORD, self.lanes)))

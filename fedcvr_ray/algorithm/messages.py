@@ -2,16 +2,16 @@
 
 import operator
 from collections.abc import Callable
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from fedcvr_ray.arrays import Doubles, Floats, Integers
 from fedcvr_ray.errors import FedCVRError
 
-GRID = 2.0**-40
+SUM_UNIT = 2.0**-40
 """Weighted updates are whole multiples of this, so that their sum is the same in any order."""
 EXACT_BELOW = 2.0**52
-"""The number of grid steps below which a float64 sum is exact."""
-LOSS_GRID = 2.0**-16
+"""The number of such units below which a float64 sum is exact."""
+LOSS_UNIT = 2.0**-16
 
 
 class Request(NamedTuple):
@@ -20,28 +20,45 @@ class Request(NamedTuple):
     weights: Floats
     clients: Integers
     clip: float
-    control: Floats | None
+    broadcast: Any
+
+
+class Counts(NamedTuple):
+    """Sums over the clients that answered."""
+
+    clients: Any
+    weight: Any
+    squared_weight: Any
+    updates_clipped: Any
+    steps: Any
+    seen: Any
+    """Rows, or under DP-SGD patients, over all local steps."""
+    gradients_clipped: Any
+    loss: Any
+    """Each client's mean loss times its size, in `LOSS_UNIT`s."""
+    loss_weight: Any
+
+
+class Singles(NamedTuple):
+    """Some clients' own messages, which travel only if the strategy reads them."""
+
+    clients: Integers
+    updates: Floats | None
+    sent: dict[str, Any]
 
 
 class Reply(NamedTuple):
-    """Sums over clients. All are whole numbers, so replies merge exactly."""
+    """Its sums are of whole numbers, so replies merge exactly."""
 
     update: Doubles
-    """Each update times its share of the expected weight, in grid steps."""
-    update_per_step: Doubles | float
-    """The same with each update divided by its local steps; control variates come from it."""
+    """The sum of each update times its share of the expected weight, in `SUM_UNIT`s."""
+    reweighted: Doubles | float
+    """The same under the weights of the strategy's `reweight`, if it has one."""
     magnitude: float
     """A bound on every partial sum of `update`; NaN if an update was not finite."""
-    updates_clipped: int
-    clients: float
-    weight: float
-    squared_weight: float
-    rows: float
-    loss: float
-    """Each client's mean loss times its rows, in steps of the loss grid."""
-    steps: float
-    rows_seen: float
-    rows_clipped: float
+    counts: Doubles
+    """The fields of `Counts`, in an array that compiled code can add to."""
+    singles: tuple[Singles, ...]
 
     def merged(self, other: "Reply") -> "Reply":
         return Reply._make(map(operator.add, self, other))

@@ -1,4 +1,4 @@
-"""The round loop. Several runs go through it side by side, so that one call carries many."""
+"""Takes several runs through their rounds side by side, so that one call carries many."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -7,15 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from fedcvr_ray.algorithm.messages import Failure, Reply, attempt
+from fedcvr_ray.algorithm.round import OpenRound, finish, server_round
+from fedcvr_ray.algorithm.run import Run
+from fedcvr_ray.algorithm.server import Diverged, Server, ServerState
 from fedcvr_ray.arrays import Floats, Table, stacked
 from fedcvr_ray.federation.checkpoint import Checkpoint, Saved, restore, save
 from fedcvr_ray.federation.cost import run_seconds
-from fedcvr_ray.federation.messages import Failure, Reply, attempt
 from fedcvr_ray.federation.records import baseline_record, failed_record, federated_record
-from fedcvr_ray.federation.run import Run
-from fedcvr_ray.federation.server import Diverged, Server, ServerState
 from fedcvr_ray.federation.worker_group import WorkerGroup
 from fedcvr_ray.results.record import RunRecord
+from fedcvr_ray.strategies.state import Leaves
+from fedcvr_ray.strategies.traits import Use
 
 UNSCORED_BYTES = 4 * 1024 * 1024
 """Weights wait to be scored, many rounds at a time, until they take this much memory."""
@@ -36,7 +39,8 @@ class Progress:
     diagnostics: list[dict[str, float]] = field(default_factory=list)
     scores: list[Table] = field(default_factory=list)
     unscored: list[Floats] = field(default_factory=list)
-    asked: int = 0
+    open_round: OpenRound | None = None
+    """The server's half of the round, while it waits for the clients' reply."""
     stopped: Diverged | Failure | None = None
 
     @property
@@ -44,7 +48,7 @@ class Progress:
         return self.stopped is not None or self.state.rounds_done == self.run.settings.rounds
 
 
-class Batch:
+class RunBatch:
     """Runs on one data set that share their workers. Call `advance` until `finished`."""
 
     def __init__(self, workers: WorkerGroup, saved: Mapping[str, Saved] | None = None) -> None:
@@ -54,23 +58,25 @@ class Batch:
         self.records: list[RunRecord] = []
         self._await_scores: Callable[[], dict[str, Any]] = dict
         self._unscored_bytes = 0
-        memories: dict[str, Floats] = {}
+        client_states: dict[str, Leaves] = {}
         for run in workers.runs:
-            if run.strategy and (failure := attempt(self._begin, run, saved or {}, memories)):
+            if run.strategy and (failure := attempt(self._begin, run, saved or {}, client_states)):
                 self.records.append(failed_record(run, failure))
-        for run_id, failure in workers.open(memories).items():
+        for run_id, failure in workers.open(client_states).items():
             if run_id in self.active:
                 self.records.append(failed_record(self.active.pop(run_id).run, failure))
 
-    def _begin(self, run: Run, saved: Mapping[str, Saved], memories: dict[str, Floats]) -> None:
+    def _begin(
+        self, run: Run, saved: Mapping[str, Saved], client_states: dict[str, Leaves]
+    ) -> None:
         server = Server(run)
         cost = run_seconds(run) / run.settings.rounds
         progress = Progress(run, server, server.first_state(), cost)
         if run.run_id in saved and (point := restore(saved[run.run_id], progress.state)):
             progress.state, progress.seconds = point.state, point.seconds
             progress.diagnostics, progress.scores = point.diagnostic_rows(), [point.scores]
-            if point.memory is not None:
-                memories[run.run_id] = point.memory
+            if point.client_state:
+                client_states[run.run_id] = point.client_state
         self.active[run.run_id] = progress
 
     @property
@@ -109,8 +115,13 @@ class Batch:
                 self._start_scoring(working)
 
     def _ask(self, progress: Progress) -> None:
-        if not progress.ended:
-            request, progress.asked = progress.server.request(progress.state)
+        if progress.ended:
+            return
+        progress.open_round = server_round(progress.server, progress.state)
+        request = attempt(progress.open_round.__next__)
+        if isinstance(request, Failure):
+            progress.stopped = request
+        else:
             progress.uncharged += progress.cost
             self.workers.ask(request)
 
@@ -118,7 +129,8 @@ class Batch:
         if isinstance(reply, Failure):
             progress.stopped = reply
             return
-        outcome = attempt(progress.server.step, progress.state, reply, progress.asked)
+        assert progress.open_round is not None
+        outcome = attempt(finish, progress.open_round, reply)
         if isinstance(outcome, (Diverged, Failure)):
             progress.stopped = outcome
             return
@@ -150,8 +162,9 @@ class Batch:
         partitions: dict[str, Table] = {}
         if ended:
             self._start_scoring(ended)
-            whole = [progress for progress in ended if progress.stopped is None]
-            finals = {each.run.run_id: each.state.weights for each in whole}
+            finals = {each.run.run_id: self._final(each) for each in ended if not each.stopped}
+            whole = [progress for progress in ended if not progress.stopped]
+            finals = {each.run.run_id: finals[each.run.run_id] for each in whole}
             await_evaluations = self.workers.conclude(finals)
             described = [each.run.run_id for each in whole if not each.run.validating]
             partitions = self.workers.partitions(described) if described else {}
@@ -162,10 +175,21 @@ class Batch:
             run_id = progress.run.run_id
             del self.active[run_id]
             outcome = progress.stopped or evaluations[run_id]
-            point = _checkpoint(progress, None)
+            point = _checkpoint(progress, [])
             self.records.append(
                 federated_record(progress.run, point, outcome, partitions.get(run_id, {}))
             )
+
+    def _final(self, progress: Progress) -> Floats:
+        """The weights to evaluate: the server's, or each client's own."""
+        run, weights = progress.run, progress.state.weights
+        if Use.PERSONAL not in run.traits.uses:
+            return weights
+        personal = self.workers.personal_weights(run.run_id, weights)
+        if isinstance(personal, Failure):
+            progress.stopped = personal
+            return weights
+        return np.vstack([personal, weights])
 
     def _make_baselines(self, start: float) -> None:
         count = self.workers.pool.cores
@@ -183,10 +207,9 @@ class Batch:
         saved = {}
         for run_id, progress in self.active.items():
             if not progress.ended and progress.server.keeps_no_state():
-                memory = (
-                    self.workers.client_state(run_id) if progress.run.control_variates else None
-                )
-                if point := save(_checkpoint(progress, memory)):
+                keeps = Use.CLIENT_STATE in progress.run.traits.uses
+                client_state = self.workers.client_state(run_id) if keeps else []
+                if point := save(_checkpoint(progress, client_state)):
                     saved[run_id] = point
         return saved
 
@@ -199,11 +222,11 @@ def _charge(runs: list[Progress], seconds: float) -> None:
         progress.uncharged = 0.0
 
 
-def _checkpoint(progress: Progress, memory: Floats | None) -> Checkpoint:
+def _checkpoint(progress: Progress, client_state: Leaves) -> Checkpoint:
     rows = progress.diagnostics
     diagnostics = {
         name: np.array([row[name] for row in rows]) for name in (rows[0] if rows else ())
     }
     return Checkpoint(
-        progress.state, diagnostics, stacked(progress.scores), progress.seconds, memory
+        progress.state, diagnostics, stacked(progress.scores), progress.seconds, client_state
     )

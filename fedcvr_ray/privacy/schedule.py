@@ -1,11 +1,19 @@
-"""Who takes part in a round, and how a client samples its rows under `record`."""
+"""Who takes part in a round, and how a client samples its patients under DP-SGD."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from fedcvr_ray.arrays import Doubles, Integers
+from fedcvr_ray.settings import Settings
 from fedcvr_ray.streams import stream
+
+
+class Cohort(NamedTuple):
+    asked: int
+    clients: Integers
+    """Those who answer, in order."""
 
 
 @dataclass(frozen=True)
@@ -16,8 +24,22 @@ class Schedule:
     clients: int
     rate: float
     rounds: int
+    dropout: float = 0.0
+    """The chance that a client who is asked does not answer."""
 
-    def cohort(self, round_number: int) -> Integers:
+    @property
+    def expected_cohort(self) -> float:
+        return self.rate * self.clients
+
+    def cohort(self, round_number: int) -> Cohort:
+        asked = self.asked(round_number)
+        if not self.dropout:
+            return Cohort(len(asked), asked)
+        # Dropout is drawn by position in the cohort, so it must be as secret as the cohort is.
+        draws = stream(self.key, "client dropout", round_number).random(len(asked))
+        return Cohort(len(asked), asked[draws >= self.dropout])
+
+    def asked(self, round_number: int) -> Integers:
         if self.rate == 1:
             return np.arange(self.clients)
         # A binomial count and then a uniform subset is a Poisson sample, at the cohort's cost.
@@ -26,13 +48,13 @@ class Schedule:
         return np.sort(random.choice(self.clients, size, replace=False, shuffle=False))
 
     def turns(self) -> tuple[Integers, Integers]:
-        """How often each client is asked in all, and the most that any has been by each round."""
+        """Each client's number of rounds, and the most that any has joined by each round."""
         if self.rate == 1:
             return np.broadcast_to(self.rounds, self.clients), np.arange(1, self.rounds + 1)
         counts = np.zeros(self.clients, np.int64)
         most = np.zeros(self.rounds, np.int64)
         for index in range(self.rounds):
-            cohort = self.cohort(index + 1)
+            cohort = self.asked(index + 1)
             counts[cohort] += 1
             most[index] = counts[cohort].max(initial=0)
         return counts, np.maximum.accumulate(most)
@@ -47,13 +69,18 @@ class Batches:
     local_epochs: int | None
     local_steps: int | None
 
+    @classmethod
+    def from_settings(cls, settings: Settings) -> "Batches":
+        epochs = None if settings.local_steps else settings.local_epochs
+        return cls(settings.sampling_rate, settings.batch_size, epochs, settings.local_steps)
+
     def rates(self, sizes: Integers) -> Doubles:
         if self.sampling_rate is not None:
             return np.full(len(sizes), self.sampling_rate)
         return np.minimum(1.0, self.batch_size / sizes)
 
     def steps(self, rates: Doubles) -> Integers:
-        """Steps in a round. An epoch is as many as see each row once on average."""
+        """Steps in a round. An epoch is as many as see each patient once on average."""
         if self.local_epochs is None:
             return np.full(len(rates), self.local_steps, np.int64)
         # 1 / (32 / 1568) is a hair above 49. The cap keeps an absurd rate from overflowing.

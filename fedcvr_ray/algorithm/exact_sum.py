@@ -2,12 +2,14 @@
 
 import numpy as np
 
+from fedcvr_ray.algorithm.messages import LOSS_UNIT, Counts
 from fedcvr_ray.arrays import Doubles, Floats, Integers
 from fedcvr_ray.compiled import jit
-from fedcvr_ray.federation.messages import LOSS_GRID
 
 LARGEST_LOSS = 1e4
 """Keeps the sum of losses exact. Only a model far past saving comes near it."""
+AT = Counts._make(range(len(Counts._fields)))
+"""Each count's position in `Reply.counts`."""
 
 
 @jit
@@ -32,23 +34,29 @@ def add_updates(total: Doubles, updates: Floats, factors: Doubles) -> float:
 
 
 @jit
-def add_counts(
+def add_training(
     counts: Doubles,
-    weights: Integers,
     sizes: Integers,
     losses: Doubles,
     steps: Integers,
     seen: Integers,
     clipped: Integers,
 ) -> None:
-    """Adds clients to the counts of a `Reply`, in its order from `clients` to `rows_clipped`."""
-    for client in range(len(weights)):
-        counts[0] += 1
-        counts[1] += weights[client]
-        counts[2] += weights[client] ** 2
+    """Adds one pass of local training to a reply's counts."""
+    for client in range(len(sizes)):
         if seen[client] and np.isfinite(losses[client]):
-            counts[3] += sizes[client]
-            counts[4] += np.trunc(min(losses[client], LARGEST_LOSS) * sizes[client] / LOSS_GRID)
-        counts[5] += steps[client]
-        counts[6] += seen[client]
-        counts[7] += clipped[client]
+            loss = min(max(losses[client], -LARGEST_LOSS), LARGEST_LOSS)
+            counts[AT.loss] += np.trunc(loss * sizes[client] / LOSS_UNIT)
+            counts[AT.loss_weight] += sizes[client]
+        counts[AT.steps] += steps[client]
+        counts[AT.seen] += seen[client]
+        counts[AT.gradients_clipped] += clipped[client]
+
+
+@jit
+def add_clients(counts: Doubles, weights: Integers, clipped: int) -> None:
+    counts[AT.clients] += len(weights)
+    counts[AT.updates_clipped] += clipped
+    for weight in weights:
+        counts[AT.weight] += weight
+        counts[AT.squared_weight] += weight**2

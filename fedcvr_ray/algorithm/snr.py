@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedcvr_ray.arrays import Doubles
-from fedcvr_ray.privacy.mechanisms import Aggregate
+from fedcvr_ray.privacy.mechanisms.base import Release
 from fedcvr_ray.strategies.recipes import debias, moving_average
 
 
@@ -18,7 +18,7 @@ class SnrAverages(NamedTuple):
 
 
 def measure_snr(
-    averages: SnrAverages, mean: Aggregate, beta1: float | None, round_number: int
+    averages: SnrAverages, mean: Release, beta1: float | None, round_number: int
 ) -> tuple[dict[str, float], SnrAverages]:
     decay, noise = beta1 or 0.0, mean.update - mean.clean
     averages = SnrAverages(

@@ -17,10 +17,11 @@ from fedcvr_ray.training.kernel.passes import (
     cross_entropy,
     forward,
     row_key,
+    tabulated_loss,
 )
 from fedcvr_ray.training.kernel.workspace import (
-    CORRECTION,
     LABELS,
+    LINEAR,
     LOSSES,
     PATIENT,
     PENDING,
@@ -31,28 +32,29 @@ from fedcvr_ray.training.kernel.workspace import (
 )
 from fedcvr_ray.training.noise import Moment, add_gaussian, poisson_batch
 from fedcvr_ray.training.plan import BETA1, BETA2
-from fedcvr_ray.training.simd.flow import Variable, loop, when
+from fedcvr_ray.training.simd.flow import Variable, either, loop, when
 from fedcvr_ray.training.simd.memory import Array
 from fedcvr_ray.training.simd.target import LANES
 from fedcvr_ray.training.simd.tracing import traced
 from fedcvr_ray.training.simd.values import FLOAT, constant, lane_numbers, sum_lanes, where
 
 
-class Recipe(NamedTuple):
+class KernelPlan(NamedTuple):
     """A `LocalPlan`, in the types that compiled code takes."""
 
     adam: bool
     lr: float
-    mu: float
     positive_weight: float
     batch_size: int
     order_key: int
     dropout_key: int
     dropout: Dropout
+    loss_table: Floats
+    """It has no rows where the loss is cross-entropy."""
 
 
-class Cohort(NamedTuple):
-    """The clients of a call and their rows. `corrections` has no rows if there are none."""
+class Learners(NamedTuple):
+    """The clients of a call and their rows. `linear` and `pulls` are empty if unused."""
 
     features: Floats
     labels: Floats
@@ -62,7 +64,8 @@ class Cohort(NamedTuple):
     sizes: Integers
     clients: Integers
     steps: Integers
-    corrections: Floats
+    linear: Floats
+    pulls: Any
 
 
 class Visits(NamedTuple):
@@ -99,19 +102,24 @@ class Block(NamedTuple):
 
 @traced
 def _train_block(
-    space: Workspace, recipe: Any, cohort: Any, block: Block, descent: Descent, tally: Array
+    space: Workspace, plan: Any, learners: Any, block: Block, descent: Descent, tally: Array
 ) -> None:
     """Leaves the block's summed loss and its number of clipped rows in `tally`."""
     rows, inputs = block.positions.size, space.matrix(space.layer(0).activations)
     for row in loop(rows):
         position = block.positions[row]
         member = block.members[position]
-        copy_row(cohort.features.row(member), inputs.row(row))
-        space.per_row(LABELS)[row] = cohort.labels[member]
+        copy_row(learners.features.row(member), inputs.row(row))
+        space.per_row(LABELS)[row] = learners.labels[member]
         space.per_row(ROW_KEYS)[row] = row_key(block.dropout_key, position)
-    forward(space, descent.source, rows, recipe.dropout)
-    cross_entropy(space, rows, recipe.positive_weight, where(block.private, 1, block.scale))
-    backward(space, descent.source, rows, recipe.dropout)
+    forward(space, descent.source, rows, plan.dropout)
+    scale = where(block.private, 1, block.scale)
+    with either(plan.loss_table.array.size > 0) as (own, usual):
+        with own:
+            tabulated_loss(space, rows, plan.loss_table, scale)
+        with usual:
+            cross_entropy(space, rows, plan.positive_weight, scale)
+    backward(space, descent.source, rows, plan.dropout)
     with when(block.private):
         tally[1] = clip_row_gradients(space, rows, block.clip, block.scale).to_float()
     loss = Variable(constant(0, FLOAT, LANES))
@@ -141,9 +149,9 @@ def _returning_first(batch: Integers, bounds: Integers) -> int:
 @jit(_nrt=False)
 def train_clients(
     space: Workspace,
-    recipe: Recipe,
+    plan: KernelPlan,
     weights: Floats,
-    cohort: Cohort,
+    learners: Learners,
     visits: Visits,
     privacy: Privacy,
     round_number: int,
@@ -153,37 +161,39 @@ def train_clients(
 ) -> None:
     """Fill `results`: each client's update, mean loss, and the patients clipped and seen."""
     updates, losses, clipped, seen = results
-    private, corrected = len(privacy.rates) > 0, len(cohort.corrections) > 0
-    load_bank(space, START, weights)
-    for k in range(len(cohort.clients)):
-        size, steps = cohort.sizes[k], cohort.steps[k]
-        members = cohort.members[cohort.starts[k] : cohort.starts[k] + size]
-        bounds = visits.bounds[cohort.starts[k] :]
-        if corrected and not private:
-            load_bank(space, CORRECTION, cohort.corrections[k])
+    private, has_linear = len(privacy.rates) > 0, len(learners.linear) > 0
+    for k in range(len(learners.clients)):
+        if k < len(weights):  # It has one row for all the clients, or one for each.
+            load_bank(space, START, weights[k])
+        pull = learners.pulls[k] if len(learners.pulls) else 0.0
+        size, steps = learners.sizes[k], learners.steps[k]
+        members = learners.members[learners.starts[k] : learners.starts[k] + size]
+        bounds = visits.bounds[learners.starts[k] :]
+        if has_linear and not private:
+            load_bank(space, LINEAR, learners.linear[k])
         source, beta1_power, beta2_power = START, 1.0, 1.0
         loss, rows_clipped, rows_seen = 0.0, 0, 0
         for step in range(steps if size else 0):
-            moment = Moment(round_number, cohort.clients[k], step)
+            moment = Moment(round_number, learners.clients[k], step)
             if private:
                 rate, noise = privacy.rates[k], privacy.noise
                 first, scale, addend = 0, 1 / (rate * size), PENDING
                 count = poisson_batch(order, size, rate, privacy.batch_key, moment, privacy.words)
                 for at in range(len(noise)):
-                    noise[at] = cohort.corrections[k, at] if corrected else np.float32(0)
+                    noise[at] = learners.linear[k, at] if has_linear else np.float32(0)
                 deviation = privacy.sigmas[k] * privacy.clip * scale
                 add_gaussian(noise, deviation, privacy.noise_key, moment)
                 load_bank(space, PENDING, noise)
             else:
                 first, count = shuffled_batch(
-                    order, size, recipe.batch_size, steps, recipe.order_key, moment
+                    order, size, plan.batch_size, steps, plan.order_key, moment
                 )
-                scale, addend = 1 / count, CORRECTION if corrected else NO_BANK
+                scale, addend = 1 / count, LINEAR if has_linear else NO_BANK
             beta1_power, beta2_power = beta1_power * BETA1, beta2_power * BETA2
-            lr, epsilon = recipe.lr, 0.0
-            if recipe.adam:
+            lr, epsilon = plan.lr, 0.0
+            if plan.adam:
                 lr, epsilon = adam_constants(lr, beta1_power, beta2_power)
-            key, end = dropout_key(recipe.dropout_key, moment), first + count
+            key, end = dropout_key(plan.dropout_key, moment), first + count
             returning, visit = first + _returning_first(order[first:end], bounds), 0
             while True:  # an empty batch is one empty block, so that its noise is still applied
                 if first < returning:
@@ -197,8 +207,8 @@ def train_clients(
                     stop = min(first + space.block_rows, end)
                     block = Block(members, order[first:stop], key, private, privacy.clip, scale)
                     kept, ends, target = addend, stop == end, PENDING
-                descent = Descent(source, kept, ends, target, recipe.adam, recipe.mu, lr, epsilon)
-                _train_block(space, recipe, cohort, block, descent, tally)
+                descent = Descent(source, kept, ends, target, plan.adam, pull, lr, epsilon)
+                _train_block(space, plan, learners, block, descent, tally)
                 if first < returning:
                     loss, visit = loss + tally[0] / len(block.members), stop
                     if visit == len(block.members):

@@ -1,0 +1,66 @@
+"""The round. Every run, the audit, the network baselines and fine-tuning go through it.
+
+It has two halves, which meet at the `yield` of `server_round` and may run on different machines.
+"""
+
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fedcvr_ray.algorithm.messages import Reply, Request
+from fedcvr_ray.algorithm.server import Diverged, RoundResult, Server, ServerState
+
+if TYPE_CHECKING:  # A driver needs only the server's half, and so imports no training code.
+    from fedcvr_ray.algorithm.client_block import ClientBlock
+
+OpenRound = Generator[Request, Reply, RoundResult | Diverged]
+
+
+def server_round(server: Server, state: ServerState) -> OpenRound:
+    """Yields the request for the clients, and goes on when it is sent their merged reply."""
+    run, strategy, number = server.run, server.strategy, state.rounds_done + 1
+    cohort = run.schedule.cohort(number)
+    broadcast = strategy.broadcast(state.strategy_state)
+
+    reply = yield Request(run.run_id, number, state.weights, cohort.clients, state.clip, broadcast)
+
+    mean = server.aggregate(reply, number, state.clip)  # the mechanism's release, or a rule
+    strategy_state = server.receive(reply, state.strategy_state)
+    step, strategy_state = server.step(mean.update, strategy_state)
+    weights = (state.weights + step).astype(np.float32)
+    return server.conclude(state, cohort, reply, mean, weights, strategy_state)
+
+
+def client_round(block: "ClientBlock", request: Request) -> Reply:
+    """What the clients of one block do with a request, a few at a time."""
+    strategy, mechanism, sums = block.strategy, block.run.mechanism, block.new_sums()
+    for clients, state in block.chunks(request, sums):
+        updates = strategy.client_step(clients, request.weights, state)
+        clipped = mechanism.protect(updates, clients.ids, request.round_number, request.clip)
+        strategy.client_finish(clients, updates, state)
+        sums.add(clients, updates, clipped)
+    return sums.reply()
+
+
+def finish(open_round: OpenRound, reply: Reply) -> RoundResult | Diverged:
+    try:
+        open_round.send(reply)
+    except StopIteration as end:
+        result: RoundResult | Diverged = end.value
+        return result
+    raise AssertionError("A round makes one request.")
+
+
+def rounds_in_process(
+    server: Server, block: "ClientBlock", state: ServerState
+) -> Iterator[RoundResult | Diverged]:
+    """The rest of a run whose clients are all in one block."""
+    while state.rounds_done < server.run.settings.rounds:
+        with np.errstate(all="ignore"):  # An overflow shows as a diverged run.
+            open_round = server_round(server, state)
+            result = finish(open_round, client_round(block, next(open_round)))
+        yield result
+        if isinstance(result, Diverged):
+            return
+        state = result.state

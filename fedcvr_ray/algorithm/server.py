@@ -1,0 +1,153 @@
+"""The server: its state, and the steps that its half of a round is made of."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedcvr_ray.algorithm.messages import EXACT_BELOW, LOSS_UNIT, SUM_UNIT, Counts, Reply
+from fedcvr_ray.algorithm.run import Run
+from fedcvr_ray.algorithm.snr import SnrAverages, measure_snr
+from fedcvr_ray.arrays import Doubles, Floats
+from fedcvr_ray.privacy.mechanisms.base import CohortTotals, Release
+from fedcvr_ray.privacy.schedule import Cohort
+from fedcvr_ray.strategies.base import Replies
+
+LARGEST_WEIGHT = 2.0**24
+"""Past this, a float32 weight cannot register a step of 1: the run has diverged."""
+
+
+class ServerState(NamedTuple):
+    """All that the server carries from one round to the next."""
+
+    rounds_done: int
+    weights: Floats
+    strategy_state: Any
+    clip: float
+    snr: SnrAverages | None
+
+
+class RoundResult(NamedTuple):
+    state: ServerState
+    diagnostics: dict[str, float]
+
+
+class Diverged(NamedTuple):
+    round_number: int
+
+
+class Server:
+    def __init__(self, run: Run) -> None:
+        self.run, self.strategy = run, run.build_strategy()
+        self._as_built = self.strategy.fingerprint()
+
+    def keeps_no_state(self) -> bool:
+        """Whether the strategy has left itself unchanged, so that `ServerState` is all there is."""
+        return self.strategy.fingerprint() == self._as_built
+
+    def first_state(self) -> ServerState:
+        run, weights = self.run, self.run.first_weights()
+        strategy_state = self.strategy.init(weights[: run.model.trainable].astype(np.float64))
+        snr = SnrAverages(*np.zeros((2, run.model.size))) if run.settings.measure_snr else None
+        return ServerState(0, weights, strategy_state, run.mechanism.first_clip, snr)
+
+    def aggregate(self, reply: Reply, round_number: int, clip: float) -> Release:
+        """The round's update. It is NaN where the sum could not be made."""
+        run, counts = self.run, Counts._make(reply.counts.tolist())
+        if "aggregate" in self.strategy.hooks and reply.singles:
+            # A mechanism that allows a rule has noised each update already, and adds nothing here.
+            weights, sent = self._singles(reply)
+            update = self.strategy.aggregate(_in_order(reply, "updates"), weights, sent)
+            return Release(update, update, clip)
+        unit = SUM_UNIT * run.expected_weight if reply.magnitude < EXACT_BELOW else math.nan
+        totals = CohortTotals(
+            clients=int(counts.clients),
+            weight=counts.weight,
+            squared_weight=counts.squared_weight,
+            clipped=int(counts.updates_clipped),
+            expected_weight=run.expected_weight,
+        )
+        return run.mechanism.release(reply.update * unit, totals, round_number, clip)
+
+    def receive(self, reply: Reply, strategy_state: Any) -> Any:
+        run, counts = self.run, reply.counts
+        if "receive" not in self.strategy.hooks or not Counts._make(counts).clients:
+            return strategy_state
+        second = "reweight" in self.strategy.hooks
+        weights, sent = self._singles(reply)
+        replies = Replies(
+            weight=Counts._make(counts).weight,
+            total_weight=run.total_weight,
+            client_lr=run.plan.lr,
+            reweighted=np.multiply(reply.reweighted, SUM_UNIT * run.expected_weight)
+            if second
+            else None,
+            weights=weights,
+            sent=sent,
+        )
+        return self.strategy.receive(replies, strategy_state)
+
+    def step(self, update: Doubles, strategy_state: Any) -> tuple[Doubles, Any]:
+        trainable = self.run.model.trainable
+        if not math.isfinite(update.sum()):  # The run has diverged, whatever the strategy does.
+            return np.full_like(update, math.nan), strategy_state
+        step, strategy_state = self.strategy.step(update[:trainable].copy(), strategy_state)
+        if trainable < len(update):
+            # Buffers, such as BatchNorm's statistics, are averaged and not optimised.
+            step = np.concatenate([step, update[trainable:]])
+        return step, strategy_state
+
+    def conclude(
+        self,
+        state: ServerState,
+        cohort: Cohort,
+        reply: Reply,
+        mean: Release,
+        weights: Floats,
+        strategy_state: Any,
+    ) -> RoundResult | Diverged:
+        """The next state, and the round's row of diagnostics."""
+        number, snr = state.rounds_done + 1, state.snr
+        if not np.abs(weights).max() < LARGEST_WEIGHT:
+            return Diverged(number)
+        row = self._diagnostics(Counts._make(reply.counts.tolist()), cohort.asked, mean.update)
+        if snr is not None:
+            ratios, snr = measure_snr(snr, mean, self.run.settings.beta1, number)
+            row |= ratios
+        return RoundResult(ServerState(number, weights, strategy_state, mean.next_clip, snr), row)
+
+    def _singles(self, reply: Reply) -> tuple[Doubles, dict[str, Any]]:
+        """The weight of each client that sent a message of its own, and its further values."""
+        if not reply.singles:
+            return np.empty(0), {}
+        sizes = self.run.layout.sizes[_in_order(reply, "clients")]
+        sent = {name: _in_order(reply, "sent", name) for name in self.run.traits.sends}
+        return self.run.client_weights(sizes).astype(np.float64), sent
+
+    def _diagnostics(self, counts: Counts, asked: int, update: Doubles) -> dict[str, float]:
+        run = self.run
+        if run.settings.clip is None:
+            clipped_share = 0.0
+        elif run.mechanism.by_patient:
+            clipped_share = _ratio(counts.gradients_clipped, counts.seen)
+        else:
+            clipped_share = _ratio(counts.updates_clipped, counts.clients)
+        down, up = (4 * run.model.size + n for n in (run.traits.bytes_down, run.traits.bytes_up))
+        return {
+            "train_loss": _ratio(counts.loss * LOSS_UNIT, counts.loss_weight),
+            "update_norm": math.sqrt(np.square(update).sum()),
+            "clipped_share": clipped_share,
+            "participants": counts.clients,
+            "local_steps": counts.steps,
+            "bytes_sent": asked * down + counts.clients * up,
+        }
+
+
+def _in_order(reply: Reply, field: str, name: str | None = None) -> Any:
+    """One field of the clients' own messages, in the clients' order whichever came first."""
+    parts = [getattr(each, field) for each in sorted(reply.singles, key=lambda s: s.clients[0])]
+    return np.concatenate(parts if name is None else [part[name] for part in parts])
+
+
+def _ratio(part: float, whole: float) -> float:
+    return part / whole if whole else math.nan

@@ -1,0 +1,168 @@
+"""What the round asks of a mechanism, and what all the private ones share."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from fedcvr_ray.arrays import Doubles, Floats, Integers
+from fedcvr_ray.errors import InputError
+from fedcvr_ray.privacy import conditions
+from fedcvr_ray.privacy.conditions import Breach, DataFacts
+from fedcvr_ray.privacy.ledger import Exposure, Ledger, calibrate_each
+from fedcvr_ray.privacy.schedule import Schedule
+from fedcvr_ray.settings import Settings
+from fedcvr_ray.strategies.traits import Traits, Use
+from fedcvr_ray.training.plan import PrivateSteps
+
+
+class CohortTotals(NamedTuple):
+    """Sums over the clients that answered. `expected_weight` is the rate times everyone's."""
+
+    clients: int
+    weight: float
+    squared_weight: float
+    clipped: int
+    expected_weight: float
+
+
+class Release(NamedTuple):
+    """The mean update, with and without the noise that the server added."""
+
+    update: Doubles
+    clean: Doubles
+    next_clip: float
+
+
+class Exposures(NamedTuple):
+    """How often the protected units meet the noise."""
+
+    distinct: list[Exposure]
+    of_client: Integers
+    """Each client's index into `distinct`, or one index for all."""
+    turns: Integers
+    """The most rounds that any client has joined, by each round."""
+
+    @classmethod
+    def alike(cls, rate: float, turns: Integers) -> "Exposures":
+        """One noised release a round, the same for every client."""
+        return cls([Exposure(rate, max(int(turns[-1]), 1), 1)], np.zeros(1, np.int64), turns)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Mechanism:
+    """No privacy: a plain weighted mean. The subclasses clip, and add noise unless σ is 0."""
+
+    unit: ClassVar[str] = "none"
+    """What `epsilon` protects."""
+    by_patient: ClassVar[bool] = False
+    """Whether each patient's gradient is clipped, instead of each client's update."""
+
+    schedule: Schedule
+    key: bytes = field(repr=False)
+    sigma: float = 0.0
+    first_clip: float = math.inf
+    hides_cohorts: bool = False
+    """Whether who took part is secret. Only then does sampling clients amplify the guarantee."""
+
+    @property
+    def noises_messages(self) -> bool:
+        """Whether each update already carries its noise when it leaves its client."""
+        return False
+
+    def private_steps(self, clients: Integers, sizes: Integers) -> PrivateSteps | None:
+        """How these clients clip and noise each local step, if they do."""
+        return None
+
+    def protect(self, updates: Floats, clients: Integers, round_number: int, clip: float) -> int:
+        """Readies updates to leave their clients, in place. Returns how many were clipped."""
+        return 0
+
+    def release(
+        self, total: Doubles, cohort: CohortTotals, round_number: int, clip: float
+    ) -> Release:
+        """Turns the weighted sum of the protected updates into their mean, at the server."""
+        mean = total / cohort.weight if cohort.clients else np.zeros_like(total)
+        return Release(mean, mean, clip)
+
+    def audited(self) -> Self:
+        """This mechanism, set so that what the server sees is just as private as ε says."""
+        return self
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Private(Mechanism):
+    """A mechanism that bounds each unit's influence, and can account for the noise that it adds."""
+
+    unit: ClassVar[str] = "client"
+    neighbours: ClassVar[str]
+    """The change in the data that `epsilon` covers, in words."""
+    allowed: ClassVar[frozenset[Use]] = frozenset()
+    """What a strategy may do. Anything else voids the guarantee."""
+    refused: ClassVar[Mapping[Use, str]] = {}
+    """What it cannot be run with at all, and why."""
+    own_settings: ClassVar[tuple[str, ...]] = ()
+    """The settings that matter only to mechanisms which list them."""
+
+    @classmethod
+    def create(cls, settings: Settings, traits: Traits, schedule: Schedule, key: bytes) -> Self:
+        """`schedule` has a public key, and `key` is secret. σ is 0 until it is calibrated."""
+        raise NotImplementedError
+
+    @classmethod
+    def describe(cls, row: Mapping[str, Any], bound: str, noise: str) -> str:
+        """A sentence on what it did in a run, given phrases for the clip and the noise."""
+        raise NotImplementedError
+
+    def exposures(self, sizes: Integers) -> Exposures:
+        raise NotImplementedError
+
+    def accounting_scope(self) -> str:
+        """The end of the sentence that says how ε was computed."""
+        sampled = " on a schedule drawn beforehand, with no amplification from sampling clients"
+        return ", for the most exposed client" + sampled * (self.schedule.rate < 1)
+
+    def breaches(self, settings: Settings, data: DataFacts, traits: Traits) -> Iterator[Breach]:
+        """Each way in which data could reach the model other than through the noised sum."""
+        yield from conditions.of_settings(settings)
+        yield from conditions.of_data(settings, data, self.by_patient)
+        for use in Use:
+            if use in traits.uses and use not in self.allowed:
+                yield Breach(
+                    f"{settings.strategy} {use.value}, which {settings.mechanism} does not cover",
+                    "Use another strategy or mechanism",
+                )
+
+    def protect(self, updates: Floats, clients: Integers, round_number: int, clip: float) -> int:
+        from fedcvr_ray.privacy.clipping import clip_updates
+
+        return clip_updates(updates, float(clip))
+
+    def with_sigmas(self, sigmas: Doubles, of_client: Integers) -> Self:
+        """This mechanism with a σ for each of its distinct exposures."""
+        return replace(self, sigma=float(sigmas.max()))
+
+    def account(self, sizes: Integers, delta: float) -> tuple[Ledger, Integers]:
+        """What this σ spends, and `Exposures.turns`."""
+        exposures = self.exposures(sizes)
+        return Ledger.at_sigma(self.sigma, exposures.distinct, delta), exposures.turns
+
+    def calibrated(
+        self, epsilon: float, sizes: Integers, delta: float, *, for_patient: bool
+    ) -> tuple[Self, Ledger, Integers]:
+        """This mechanism with the noise that spends `epsilon`, and its account."""
+        exposures = self.exposures(sizes)
+        sigmas, ledger = calibrate_each(epsilon, exposures.distinct, delta, for_patient)
+        return self.with_sigmas(sigmas, exposures.of_client), ledger, exposures.turns
+
+
+def fixed_clip(settings: Settings) -> float:
+    if isinstance(settings.clip, str):
+        raise InputError(
+            f"clip = {settings.clip} needs mechanism = central, not {settings.mechanism}.\n"
+            "Set clip to a number, or change the mechanism."
+        )
+    assert settings.clip is not None
+    return float(settings.clip)

@@ -1,0 +1,90 @@
+"""`local`: each client clips its update and adds noise to it. This is the FedCVR paper's."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+from fedcvr_ray.arrays import Doubles, Floats, Integers
+from fedcvr_ray.privacy.conditions import Breach, DataFacts
+from fedcvr_ray.privacy.mechanisms.base import CohortTotals, Exposures, Private, Release, fixed_clip
+from fedcvr_ray.privacy.schedule import Schedule
+from fedcvr_ray.settings import Settings
+from fedcvr_ray.strategies.traits import Traits, Use
+from fedcvr_ray.streams import derive_key, stream
+
+_READ_MESSAGES = frozenset({Use.SENT_UPDATES, Use.SINGLE_UPDATES, Use.SECOND_SUM})
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Local(Private):
+    """If only the mean is ever read, one draw at the server stands in for all the clients' noise.
+
+    It has the same distribution, and costs far less.
+    """
+
+    neighbours: ClassVar[str] = "one client's data against none (it then sends noise alone)"
+    allowed: ClassVar[frozenset[Use]] = _READ_MESSAGES | {
+        Use.CLIENT_STEP, Use.CLIENT_STATE, Use.LOSSES,
+    }  # fmt: skip
+
+    at_each_client: bool = False
+
+    @classmethod
+    def create(cls, settings: Settings, traits: Traits, schedule: Schedule, key: bytes) -> Self:
+        return cls(
+            schedule=schedule,
+            key=key,
+            sigma=float(settings.sigma or 0),
+            first_clip=fixed_clip(settings),
+            at_each_client=bool(traits.uses & _READ_MESSAGES),
+        )
+
+    @property
+    def noises_messages(self) -> bool:
+        return self.at_each_client
+
+    def protect(self, updates: Floats, clients: Integers, round_number: int, clip: float) -> int:
+        clipped = super().protect(updates, clients, round_number, clip)
+        if self.at_each_client and self.sigma:
+            from fedcvr_ray.training.noise import add_noise
+
+            key = derive_key(self.key, "update noise")
+            add_noise(updates, self.sigma * clip, key, clients, round_number)
+        return clipped
+
+    def release(
+        self, total: Doubles, cohort: CohortTotals, round_number: int, clip: float
+    ) -> Release:
+        plain = super().release(total, cohort, round_number, clip)
+        if self.at_each_client or not self.sigma or not cohort.clients:
+            return plain
+        deviation = self.sigma * clip * math.sqrt(cohort.squared_weight) / cohort.weight
+        noise = stream(self.key, "mean noise", round_number).normal(0, deviation, len(total))
+        return Release(noise + plain.clean, plain.clean, clip)
+
+    def exposures(self, sizes: Integers) -> Exposures:
+        # The server sees who takes part, so the busiest client counts and sampling earns nothing.
+        return Exposures.alike(1.0, self.schedule.turns()[1])
+
+    def breaches(self, settings: Settings, data: DataFacts, traits: Traits) -> Iterator[Breach]:
+        yield from super().breaches(settings, data, traits)
+        rows_are_secret = settings.resample or data.by_patient
+        if Use.SECOND_SUM in traits.uses and rows_are_secret and settings.local_steps is None:
+            yield Breach(
+                f"{settings.strategy} tells the server each client's local steps, which "
+                "resampling or repeated visits make depend on the data",
+                "Set local_steps",
+            )
+
+    def audited(self) -> Self:
+        if self.at_each_client:
+            return self
+        # A sum of n messages hides each behind √n times its own noise, so σ is cut by as much.
+        rounds = range(1, self.schedule.rounds + 1)
+        sizes = [size for each in rounds if (size := len(self.schedule.cohort(each).clients))]
+        return replace(self, sigma=self.sigma / math.sqrt(min(sizes, default=1)))
+
+    @classmethod
+    def describe(cls, row: Mapping[str, Any], bound: str, noise: str) -> str:
+        return f"Each client clipped its update to {bound} and added {noise}, so nobody is trusted."

@@ -1,0 +1,28 @@
+"""What a run needs from its kind of outcome. The round and the mechanisms need none of it."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol
+
+from fedcvr_ray.datasets.sites import Dataset
+from fedcvr_ray.settings import Settings
+from fedcvr_ray.training.model import LocalPlan, Model
+
+if TYPE_CHECKING:
+    from fedcvr_ray.evaluation.evaluator import Evaluator
+
+OwnLoss = Callable[[Any, Any], Any]
+"""A strategy's loss for each row, from torch tensors of outputs and labels."""
+
+
+class Task(Protocol):
+    @property
+    def metrics(self) -> tuple[str, ...]:
+        """The columns that its evaluation adds to a run's row."""
+
+    def plan(self, settings: Settings, loss: OwnLoss | None) -> LocalPlan:
+        """How clients train, with this task's loss unless the strategy has its own."""
+
+    def evaluator(
+        self, dataset: Dataset, settings: Settings, model: Model, validating: bool
+    ) -> "Evaluator":
+        """What turns weights into this task's metrics and curves."""
