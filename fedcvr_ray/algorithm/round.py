@@ -38,8 +38,8 @@ def client_round(block: "ClientBlock", request: Request) -> Reply:
     for clients, state in block.chunks(request, sums):
         updates = strategy.client_step(clients, request.weights, state)
         clipped = mechanism.protect(updates, clients.ids, request.round_number, request.clip)
-        strategy.client_finish(clients, updates, state)
         sums.add(clients, updates, clipped)
+        strategy.client_finish(clients, updates, state)
     return sums.reply()
 
 

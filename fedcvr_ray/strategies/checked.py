@@ -72,7 +72,9 @@ class CheckedStrategy:
 
     def client_finish(self, clients: Clients, updates: Floats, state: Leaves) -> None:
         if "client_finish" in self.hooks:
-            answer = self.call("client_finish", clients, read_only(updates), self._as_given(state))
+            # The hook may work in place, so it gets a copy if the updates are still to travel.
+            own = updates.copy() if "aggregate" in self.hooks else updates
+            answer = self.call("client_finish", clients, own, self._as_given(state))
             self._keep("client_finish", answer, state)
 
     def aggregate(self, updates: Floats, weights: Doubles, sent: Mapping[str, Any]) -> Doubles:

@@ -75,9 +75,9 @@ class Scaffold(FedAvg):
         return clients.train(weights, linear=clients.broadcast - state), state
 
     def client_finish(self, clients: Clients, updates: Floats, state: Floats) -> Floats:
-        to_gradient = (-1 / (clients.steps * clients.lr)).astype(np.float32)
+        updates *= (-1 / (clients.steps * clients.lr)).astype(np.float32)[:, None]
         state -= clients.broadcast
-        state += updates * to_gradient[:, None]
+        state += updates
         return state
 
     def reweight(self, weights: Doubles, steps: Integers) -> Doubles:

@@ -112,7 +112,7 @@ def try_out(
             training = _MadeUpTraining(ids[part], number, settings, size)
             clients = Clients(training, size, sent)
             updates = at_clients.client_step(clients, weights, own)  # noqa: B023
-            at_clients.client_finish(clients, updates, own)
+            at_clients.client_finish(clients, updates.copy(), own)
             return training, clients.sent, [updates, *own, *clients.sent.values()]
 
         alone = [leaf[1:2].copy() for leaf in client_state]
