@@ -12,9 +12,6 @@ stop_nodes() {
   trap '' INT TERM
   kill ${nodes[@]+"${nodes[@]}"} 2>/dev/null || true
   wait
-  python -c 'import pathlib, sys
-from fedcvr_ray.distributed.leftovers import end_ray
-end_ray(pathlib.Path(sys.argv[1]))' "$scratch" || true
   rm -rf "$scratch"
 }
 trap stop_nodes EXIT

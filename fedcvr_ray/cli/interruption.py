@@ -11,13 +11,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
+import psutil
+
+from fedcvr_ray.distributed.leftovers import remove_scratch_folders
+
 INTERRUPTED = 130
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
 SECONDS_TO_UNWIND = 1.5
 """Libraries may swallow a KeyboardInterrupt, or sit in compiled code and never see it."""
+SECONDS_TO_DIE = 1.0
 SHOW_CURSOR = "\x1b[?25h"
 
 _exiting = threading.Lock()
+_descendants: list[psutil.Process] = []
+"""Noted when the signal comes, since Ray's workers and agents may outlive their parent."""
 
 
 @contextmanager
@@ -28,6 +35,7 @@ def interruptible() -> Iterator[None]:
     def interrupt(*_: object) -> NoReturn:
         signalled.set()
         _ignore_signals()
+        _note_descendants()
         sys.unraisablehook = lambda _: None
         raise KeyboardInterrupt
 
@@ -37,6 +45,7 @@ def interruptible() -> Iterator[None]:
             while number := reader.recv(1):
                 if number[0] in SIGNALS:
                     signalled.set()
+                    _note_descendants()
                     time.sleep(SECONDS_TO_UNWIND)
                     _exit()
 
@@ -62,6 +71,24 @@ def _ignore_signals() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
+def _note_descendants() -> None:
+    with suppress(Exception):  # On macOS, psutil may raise OSError or SystemError as well.
+        _descendants.extend(psutil.Process().children(recursive=True))
+
+
+def _kill_descendants() -> None:
+    """`ray.shutdown` is not enough here: the main thread may be stuck, or still starting Ray."""
+    _note_descendants()
+    for process in _descendants:
+        with suppress(psutil.Error):
+            process.kill()
+    deadline = time.monotonic() + SECONDS_TO_DIE
+    for process in _descendants:
+        with suppress(psutil.Error):
+            while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.01)
+
+
 def _exit() -> NoReturn:
     with _exiting:
         try:
@@ -69,10 +96,10 @@ def _exit() -> NoReturn:
                 cursor = SHOW_CURSOR if os.isatty(2) else ""
                 message = f"{cursor}Interrupted. The same command goes on from what is stored.\n"
                 os.write(2, message.encode())
-            # Whatever is still at work would complain as its processes go.
+            # Threads that are still at work would print errors as their processes end.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-            from fedcvr_ray.distributed.leftovers import remove_all
-
-            remove_all()
+            with suppress(Exception):
+                _kill_descendants()
+            remove_scratch_folders()
         finally:
             os._exit(INTERRUPTED)

@@ -5,33 +5,21 @@ import os
 import secrets
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from fedcvr_ray.distributed import environment
 from fedcvr_ray.distributed.capacity import BATCH_BYTES, Capacity
-from fedcvr_ray.distributed.leftovers import end_ray
 from fedcvr_ray.distributed.probe import probe
 from fedcvr_ray.errors import FedCVRError, InputError
-
-LOCAL_CONFIG = {
-    # A batch's weights then travel inside the call, without a trip through the object store.
-    "max_direct_call_object_size": 4 * 2**20,
-    "task_rpc_inlined_bytes_limit": 32 * 2**20,
-    "task_events_report_interval_ms": 0,
-    "enable_metrics_collection": False,
-    # Tune's actors have an environment of their own, so they could not use these workers.
-    "enable_worker_prestart": False,
-    "prestart_worker_first_driver": False,
-}
 
 
 @contextmanager
 def connected(
     address: str | None, scratch: Path, local: Capacity, data_bytes: int
 ) -> Iterator[None]:
-    """A Ray that the caller has started is used and left up."""
+    """Connects to Ray for a while. A Ray that the caller has started is used, and left running."""
     if caller_has_ray() and address not in (None, "auto"):
         raise InputError(
             f"address={address!r} was given, but this process is already connected to a Ray. "
@@ -40,11 +28,12 @@ def connected(
     with ExitStack() as stack:
         stack.enter_context(environment.variables(environment.ANY_RAY))
         stack.enter_context(environment.signal_handlers_kept())
-        stack.callback(end_ray, scratch)
         import ray  # noqa: F401  It sets up its loggers, which must come before we silence them.
 
         stack.enter_context(environment.silenced())
         if not caller_has_ray():
+            # Ray prints a notice for each worker that dies, which must not go among the results.
+            stack.enter_context(redirect_stdout(sys.stderr))
             stack.enter_context(
                 _joined(address) if address else _started(scratch, local, data_bytes)
             )
@@ -72,10 +61,24 @@ def object_store_bytes(data_bytes: int, memory: int) -> int:
     return min(2 * data_bytes + 4 * BATCH_BYTES, max(BATCH_BYTES, memory // 3), most)
 
 
+def _local_variables(scratch: Path, cores: int) -> dict[str, str]:
+    return {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_TMPDIR": str(scratch),
+        # Where `ray[default]` is installed, metrics would be served on a port with no token.
+        "RAY_enable_metrics_collection": "0",
+        # Tune's actors cannot use workers that were started early, and each costs a second of CPU.
+        "RAY_enable_worker_prestart": "0",
+        "RAY_prestart_worker_first_driver": "0",
+        # Ray prints a warning once it has four times this many workers.
+        "RAY_worker_maximum_startup_concurrency": str(2 * cores + 2),
+    }
+
+
 @contextmanager
 def _started(scratch: Path, capacity: Capacity, data_bytes: int) -> Iterator[None]:
-    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    with _session(token, ENABLE_RAY_CLUSTER=False):
+    with _session(_local_variables(scratch, capacity.cores), ENABLE_RAY_CLUSTER=False):
         with environment.variables(environment.local_ray(scratch)):
             _init(
                 address="local",
@@ -83,9 +86,6 @@ def _started(scratch: Path, capacity: Capacity, data_bytes: int) -> Iterator[Non
                 num_gpus=0,
                 include_dashboard=False,
                 object_store_memory=object_store_bytes(data_bytes, capacity.memory),
-                _temp_dir=str(scratch),
-                _node_ip_address="127.0.0.1",
-                _system_config=dict(LOCAL_CONFIG),
             )
         yield
 
@@ -105,12 +105,16 @@ def _joined(address: str) -> Iterator[None]:
 
 @contextmanager
 def _session(variables: dict[str, str], **constants: bool) -> Iterator[None]:
-    """Settings for one connection. Ray reads them once per process, which may have come before us.
+    """Applies the settings of one connection, and shuts that connection down at the end.
 
-    It has no public way to read them again, so its private names are used here.
+    Ray reads its variables once in a process, and has no public way to read them again. Without
+    these private names, a caller who had imported Ray would get one that listens on the LAN, and
+    a second connection would keep the first one's token.
     """
+    from unittest.mock import patch
+
     import ray
-    from ray._private import ray_constants, worker
+    from ray._private import ray_constants
     from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
     def read_again() -> None:
@@ -123,23 +127,17 @@ def _session(variables: dict[str, str], **constants: bool) -> Iterator[None]:
         stack.callback(read_again)
         stack.enter_context(environment.variables(variables))
         for name, value in constants.items():
-            stack.enter_context(environment.replaced(ray_constants, name, value))
-        # Whatever its log level, Ray would print each dead worker's notice among our results.
-        stack.enter_context(environment.replaced(worker, "print_to_stdstream", _say_nothing))
+            stack.enter_context(patch.object(ray_constants, name, value))
         read_again()
-        stack.callback(ray.shutdown)
+        stack.callback(ray.shutdown, wait_for_processes=True)
         yield
-
-
-def _say_nothing(*_: Any, **__: Any) -> None:
-    pass
 
 
 def _init(**options: Any) -> None:
     import ray
 
     try:
-        with environment.signal_handlers_kept():
+        with environment.ctrl_c_deferred(), environment.signal_handlers_kept():
             ray.init(logging_level=logging.CRITICAL, log_to_driver=False, **options)
     except Exception as error:
         raise FedCVRError(

@@ -10,7 +10,6 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import ModuleType
 
 PACKAGE = Path(__file__).parents[1]
 REAL_HOME = "FEDCVR_REAL_HOME"
@@ -21,7 +20,7 @@ ONE_THREAD = dict.fromkeys(
 
 ANY_RAY = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    # That handler prints a stack on SIGTERM, and removing it removes ours as well.
+    # Ray's crash handler prints a stack on SIGTERM, and removes our handler when it goes.
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
     "RAY_AIR_NEW_OUTPUT": "0",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
@@ -33,14 +32,14 @@ ANY_RAY = {
 
 
 def local_ray(private_home: Path) -> dict[str, str]:
-    """For a Ray of our own. Its processes inherit this."""
+    """Returns the variables for starting a Ray of our own. Its processes inherit them."""
     # A head asks cloud metadata addresses who hosts it, unless this file is in its home folder.
     (private_home / "ray_bootstrap_config.yaml").write_text("{}")
     checkout = None if "site-packages" in PACKAGE.parts else str(PACKAGE.parent)
     return ONE_THREAD | {
         "HOME": str(private_home),
         REAL_HOME: str(Path.home()),
-        "TMPDIR": tempfile.gettempdir(),  # The usual one, which may hold compiled code.
+        "TMPDIR": tempfile.gettempdir(),  # The user's own, which may hold compiled code.
         "PYTHONUSERBASE": site.getuserbase(),
         "PYTHONPATH": os.pathsep.join(filter(None, [checkout, os.environ.get("PYTHONPATH")])),
         # Despite its name, this is what makes Ray bind loopback and not the LAN address.
@@ -49,7 +48,7 @@ def local_ray(private_home: Path) -> dict[str, str]:
 
 
 def restore_home() -> None:
-    """In a worker: compiled code and users' modules belong under the user's own home."""
+    """Gives a worker the user's own home back, where compiled code and user modules are."""
     if REAL_HOME in os.environ:
         os.environ["HOME"] = os.environ[REAL_HOME]
 
@@ -68,18 +67,24 @@ def variables(values: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def replaced(module: ModuleType, name: str, value: object) -> Iterator[None]:
-    before = getattr(module, name)
-    setattr(module, name, value)
+def ctrl_c_deferred() -> Iterator[None]:
+    """Holds Ctrl-C back until the end, because `ray.shutdown` cannot stop a half-started Ray."""
+    handler, pressed = signal.getsignal(signal.SIGINT), []
+    if handler is None or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *_: pressed.append(True))
     try:
         yield
     finally:
-        setattr(module, name, before)
+        signal.signal(signal.SIGINT, handler)
+        if pressed:
+            signal.raise_signal(signal.SIGINT)
 
 
 @contextmanager
 def signal_handlers_kept() -> Iterator[None]:
-    """Ray takes over SIGTERM, and Tune SIGUSR1, and neither gives it back."""
+    """Restores the handlers of SIGTERM and SIGUSR1, which Ray and Tune replace for good."""
     numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
     handlers = {number: signal.getsignal(number) for number in numbers}
     try:

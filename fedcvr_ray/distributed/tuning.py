@@ -1,19 +1,18 @@
 """Makes a list of runs with Ray Tune, and makes again whatever a dead actor or node left undone."""
 
 import os
-import re
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import ray
 from ray import tune
-from ray.air._internal import usage
+from ray.exceptions import RayActorError, RayTaskError
+from ray.tune.schedulers import FIFOScheduler
 
 from fedcvr_ray.algorithm.messages import Failure
 from fedcvr_ray.algorithm.run import Run
@@ -33,6 +32,7 @@ CRASHES_BEFORE_ALONE = 2
 """After this many, a run gets a batch of its own, in case it is what kills the actors."""
 CRASHES_BEFORE_FAILED = 4
 SECONDS_WITHOUT_CORES = 120
+SECONDS_BETWEEN_NODE_CHECKS = 2
 
 
 @dataclass
@@ -61,6 +61,14 @@ class Tuner:
     def execute(self, runs: Sequence[Run]) -> None:
         undone = {run.run_id: run for run in runs}
         crashes: Counter[str] = Counter()
+
+        def receive(step: StepResult) -> None:
+            self.receive(step)
+            for run_id in step.checkpoints:
+                crashes[run_id] = 0
+            for record in step.records:
+                del undone[record.run_id]
+
         while undone:
             allocation = self.allocate(list(undone.values()))
             suspects = {run_id for run_id in undone if crashes[run_id] >= CRASHES_BEFORE_ALONE}
@@ -68,13 +76,12 @@ class Tuner:
                 [run for run in each if run.run_id not in suspects] for each in allocation.batches
             ]
             batches = [*filter(None, batches), *([undone[run_id]] for run_id in suspects)]
-            collector = _Collector(
-                self.receive, undone, crashes, replace(allocation, batches=batches)
-            )
-            self._tune(collector)
-            for run_id, message in collector.errors.items():
-                if run_id in undone and crashes[run_id] >= CRASHES_BEFORE_FAILED:
-                    self.receive(StepResult([failed_record(undone.pop(run_id), Failure(message))]))
+            for number, error in self._tune(replace(allocation, batches=batches), receive).items():
+                print("An actor or a node was lost, and with it some work.", file=sys.stderr)
+                for run in batches[number]:
+                    crashes[run.run_id] += 1
+                    if run.run_id in undone and crashes[run.run_id] >= CRASHES_BEFORE_FAILED:
+                        receive(StepResult([failed_record(run, _failure(error))]))
 
     def allocate(self, runs: Sequence[Run]) -> Allocation:
         """Raises InputError if the nodes' memory cannot hold the runs."""
@@ -91,8 +98,10 @@ class Tuner:
             time.sleep(1)
         return capacity
 
-    def _tune(self, collector: "_Collector") -> None:
-        allocation = collector.allocation
+    def _tune(
+        self, allocation: Allocation, receive: Callable[[StepResult], None]
+    ) -> dict[int, Exception | None]:
+        """Makes one pass over the batches. Returns the errors of those that were lost."""
         shared = DriverConfig(
             [ray.put((batch, self._checkpoints(batch))) for batch in allocation.batches],
             self.data,
@@ -102,87 +111,83 @@ class Tuner:
             float(os.environ.get("FEDCVR_CHECKPOINT_SECONDS", CHECKPOINT_SECONDS)),
         )
         bundles = tune.PlacementGroupFactory([{"CPU": 1}] * allocation.group_cores, strategy="PACK")
-        pending = {"TUNE_MAX_PENDING_TRIALS_PG": str(allocation.groups + 1)}
-        # For its usage statistics Tune would import wandb, which is slow and makes temporary files.
-        uncounted = environment.replaced(usage, "tag_callbacks", lambda _: False)
-        with environment.variables(pending), uncounted, suppress(_Replan):
-            tune.run(
+        stopper = _Stopper(allocation.group_cores)
+        collector = _Collector(receive, stopper)
+        with environment.variables({"TUNE_MAX_PENDING_TRIALS_PG": str(allocation.groups + 1)}):
+            trials = tune.run(
                 tune.with_parameters(Driver, shared=shared),
                 name="sweep",
                 config={"batch": tune.grid_search(list(range(len(allocation.batches))))},
                 resources_per_trial=bundles,
                 max_concurrent_trials=allocation.groups,
                 reuse_actors=True,
-                callbacks=[collector],
+                scheduler=collector,
+                stop=stopper,
                 storage_path=str(self.scratch / "tune"),
                 raise_on_failed_trial=False,
                 verbose=0,
-            )
+            ).trials
         # Tune keeps the last parameters, and so would keep rows and keys in a caller's own Ray.
         tune.with_parameters(Driver, shared=None)
-        if collector.fatal:
-            raise collector.fatal
+        if collector.error:
+            raise collector.error
+        lost = [trial for trial in trials if trial.status == trial.ERROR]
+        return {trial.config["batch"]: trial.get_pickled_error() for trial in lost}
 
     def _checkpoints(self, batch: Sequence[Run]) -> dict[str, Any]:
         found = {run.run_id: self.store.read_checkpoint(run.run_id) for run in batch}
         return {run_id: saved for run_id, saved in found.items() if saved}
 
 
-def _explanation(trace: str) -> str:
-    if re.search(
-        "actor died unexpectedly|ActorUnavailableError|is unavailable|EOFError|(Pipe|Reset)Error",
-        trace,
-    ):
-        return (
+def _failure(error: Exception | None) -> Failure:
+    """Explains a batch's last error. A socket whose actor has died raises one of Python's own."""
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    if cause is None or isinstance(cause, (RayActorError, EOFError, ConnectionError)):
+        return Failure(
             f"Its process died {CRASHES_BEFORE_FAILED} times in a row. It may have run out of "
             "memory, or a model or strategy of your own may have ended it."
         )
-    last_line = trace.strip().rpartition("\n")[2]
-    return f"Its actors failed {CRASHES_BEFORE_FAILED} times in a row: {last_line}"
+    return Failure(
+        f"Its actors failed {CRASHES_BEFORE_FAILED} times in a row: {type(cause).__name__}: {cause}"
+    )
 
 
-class _Replan(Exception):
-    """Ends a pass, so that the next one is fitted to the cluster as it now is."""
+class _Stopper(tune.Stopper):
+    """Ends a pass on request, or when the nodes that are left could never hold a group.
 
+    Tune writes its stopper to disk, so this must not hold the runs, which have privacy keys.
+    """
 
-class _Collector(tune.Callback):
-    def __init__(
-        self,
-        receive: Callable[[StepResult], None],
-        undone: dict[str, Run],
-        crashes: Counter[str],
-        allocation: Allocation,
-    ) -> None:
-        self.receive, self.undone, self.crashes = receive, undone, crashes
-        self.allocation = allocation
-        self.errors: dict[str, str] = {}
-        self.fatal: Exception | None = None
+    def __init__(self, group_cores: int) -> None:
+        self.group_cores, self.stopping = group_cores, False
         self.checked_at = time.monotonic()
 
-    def on_trial_result(self, result: dict[str, Any], **_: Any) -> None:  # type: ignore[override]
-        step = result.pop("step")
+    def __call__(self, *_: Any) -> bool:
+        return False
+
+    def stop_all(self) -> bool:
+        if time.monotonic() - self.checked_at > SECONDS_BETWEEN_NODE_CHECKS:
+            self.checked_at = time.monotonic()
+            self.stopping |= cluster_capacity(None).cores < self.group_cores
+        return self.stopping
+
+
+class _Collector(FIFOScheduler):
+    """Passes on each step's result. As a `tune.Callback`, it would make Tune import wandb."""
+
+    def __init__(self, receive: Callable[[StepResult], None], stopper: _Stopper) -> None:
+        super().__init__()
+        self.receive, self.stopper = receive, stopper
+        self.error: Exception | None = None
+
+    def on_trial_result(self, _controller: Any, _trial: Any, result: dict[str, Any]) -> str:
+        step = result["step"]
         try:
             self.receive(step)
         except Exception as error:  # Tune would wrap it, and blame the trial.
-            self.fatal = error
-        for run_id in step.checkpoints:
-            self.crashes[run_id] = 0
-        for record in step.records:
-            del self.undone[record.run_id]
+            self.error, self.stopper.stopping = error, True
         step.records, step.checkpoints, step.shares_done = [], {}, {}
+        return self.CONTINUE
 
-    def on_trial_error(self, trial: Any, **_: Any) -> None:  # type: ignore[override]
-        # `trial.get_error()` finds nothing until Tune has copied this file to its storage.
-        message = _explanation(Path(trial.error_file).read_text(errors="replace"))
-        print("An actor or a node was lost, and with it some work.", file=sys.stderr)
-        for run in self.allocation.batches[trial.config["batch"]]:
-            self.crashes[run.run_id] += 1
-            self.errors[run.run_id] = message
-
-    def on_step_begin(self, **_: Any) -> None:  # type: ignore[override]
-        if self.fatal:
-            raise _Replan
-        if time.monotonic() - self.checked_at > 2:
-            self.checked_at = time.monotonic()
-            if cluster_capacity(None).cores < self.allocation.group_cores:
-                raise _Replan  # Nodes have gone, and a group of this size would wait for ever.
+    def on_trial_complete(self, controller: Any, trial: Any, result: dict[str, Any]) -> None:
+        self.on_trial_result(controller, trial, result)

@@ -127,7 +127,7 @@ def test_workers_need_no_files_and_one_may_die(cluster, desk, hashes, monkeypatc
     monkeypatch.setattr("fedcvr_ray.workflow.in_process.read_secret", lambda _: secret)
     assert hashes(desk.runs()) == hashes(desk.in_process("study.toml"))
     assert "3 made" in said
-    assert "raylet" not in said
+    assert "was lost" in said
     assert desk.leftovers() == []
 
     plan = StudyPlan(study_from(study, {}), MemoryStore(), secret)

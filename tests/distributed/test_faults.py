@@ -70,7 +70,7 @@ def test_dead_actors_are_replaced_and_runs_go_on_from_their_checkpoints(desk, ha
     command = desk.tune("study.toml", "--actors", 2, "--cpus", 1, *desk.QUICK, env=often)
 
     desk.wait(lambda: len(desk.stored(".checkpoint")) == 2, command)
-    assert "raylet" not in desk.finish(command)
+    assert "was lost" in desk.finish(command)
 
     assert hashes(desk.runs()) == hashes(desk.in_process("study.toml"))
     assert (desk.folder / "driver").exists() and (desk.folder / "institutions").exists()
