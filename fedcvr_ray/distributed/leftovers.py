@@ -48,6 +48,7 @@ def remove_scratch_folders() -> None:
 
 if __name__ == "__main__":
     sys.stdin.read()  # The parent's death closes this pipe.
-    for _ in range(5):  # A process of Ray's that was still starting may make the folder again.
+    # Ray's agents live on for a minute, and one that was still starting makes the folder again.
+    for _ in range(70):
         shutil.rmtree(sys.argv[1], ignore_errors=True)
         time.sleep(1)

@@ -2,9 +2,11 @@
 
 import os
 import random
+import re
 import signal
 import sys
 import time
+from contextlib import suppress
 
 import pandas as pd
 import psutil
@@ -13,7 +15,8 @@ import pytest
 STUDY = ("--strategy", "fedcvr", "scaffold", "--sigma", 0.5, "--rounds", 10, 60, "--actors", 2)
 OFTEN = {"FEDCVR_CHECKPOINT_SECONDS": "0.05"}
 NOTEBOOK = """
-import fedcvr_ray, time
+import fedcvr_ray, signal, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
 try:
     fedcvr_ray.sweep({"rounds": 10_000}, "out", wandb="disabled", report=False)
 except KeyboardInterrupt:
@@ -65,7 +68,7 @@ def stop(desk, command, send, number):
 
 def test_a_signal_at_any_stage_stops_the_command_and_loses_nothing(desk, unbroken):
     command = desk.tune(*STUDY, env={"NUMBA_CACHE_DIR": str(desk.folder / "cold")})
-    desk.wait(lambda: list(desk.folder.glob("cold/*/*.lock")), command)
+    desk.wait(lambda: "Compiling" in command.said(), command)
     stop(desk, command, os.kill, signal.SIGINT)
 
     command = desk.tune(*STUDY)
@@ -112,6 +115,14 @@ def test_a_second_command_on_the_same_folder_is_refused(desk):
     stop(desk, first, os.killpg, signal.SIGINT)
 
 
+def stays_a_minute(leftover):
+    """Ray's agents try that long to report their node's death, and our watcher outlasts them."""
+    with suppress(psutil.Error):
+        words = leftover.cmdline() if isinstance(leftover, psutil.Process) else []
+        return re.search(r"^ray::\w+Agent|leftovers\.py", " ".join(words))
+    return False
+
+
 @pytest.mark.parametrize("number", range(KILLS))
 def test_the_same_command_after_a_kill_gives_an_unbroken_study(desk, unbroken, number):
     command = desk.tune(*STUDY, "--no-report", env=OFTEN)
@@ -122,5 +133,4 @@ def test_the_same_command_after_a_kill_gives_an_unbroken_study(desk, unbroken, n
     desk.finish(desk.tune(*STUDY, "--no-report"))
 
     assert_like(unbroken, desk)
-    # Ray's two agents try for a minute to report their node's death before they end.
-    desk.wait(lambda: set(desk.leftovers()) <= set(desk.processes("ray::.*Agent")), seconds=90)
+    desk.wait(lambda: all(map(stays_a_minute, desk.leftovers())), seconds=90)
