@@ -20,7 +20,8 @@ Share = Annotated[float, Interval(gt=0, le=1)]
 BelowOne = Annotated[float, Interval(ge=0, lt=1)]
 Inside = Annotated[float, Interval(gt=0, lt=1)]
 BASELINES = ("site-only", "pooled", "pooled-logistic", "pooled-boosting", "site-prevalence")
-BUILT_IN_SITES = ("cardio5", "flamby", "synthetic")
+BUILT_IN_SITES = ("cardio5", "ist", "flamby", "synthetic")
+BUILT_IN_SCHEMAS = ("cardio", "ist", "ist-early-death")
 NOISE_SETTINGS = ("sigma", "epsilon", "epsilon_patient")
 """The three ways to set the noise. A run has one."""
 
@@ -58,10 +59,15 @@ class Settings:
     sites: str = setting(
         "cardio5",
         "Data",
-        "cardio5, flamby, synthetic, a folder with one file per site, or one file with site_column",
+        "cardio5, ist, flamby, synthetic, a folder of site files, or one file with site_column",
     )
     site_column: str | None = setting(None, "Data", "the column that names each row's site")
-    schema: str = setting("cardio", "Data", "cardio, or a TOML file that describes the columns")
+    schema: str = setting(
+        "cardio",
+        "Data",
+        f"{', '.join(BUILT_IN_SCHEMAS)}, or a TOML file that describes the columns",
+        shown="the data set's own; cardio for your files",
+    )
     heterogeneity: Annotated[float, Interval(ge=0, le=3)] | None = setting(
         None, "Data", "how much the synthetic sites differ; 0 makes them alike", shown="1"
     )

@@ -18,9 +18,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "path",
         nargs="?",
         default="cardio5",
-        help="a file, a folder with one file per site, cardio5 (the default), flamby or synthetic",
+        help="a file, a folder with a file per site, cardio5 (the default), ist, flamby, synthetic",
     )
-    check.add_argument("--schema", default="cardio", help="cardio (the default), or a TOML file")
+    check.add_argument(
+        "--schema", help="a TOML file or a bundled schema (default: the data set's own, or cardio)"
+    )
     check.add_argument(
         "--units",
         nargs="+",

@@ -25,7 +25,7 @@ from fedcvr_ray.datasets.reading.identifiers import (
     repeating_identifiers,
 )
 from fedcvr_ray.datasets.reading.rows import Reading, one_class_error, read_rows
-from fedcvr_ray.datasets.reading.schema_file import BUNDLED, load_schema
+from fedcvr_ray.datasets.reading.schema_file import BUNDLED, load_schema, parse_schema, schema_text
 from fedcvr_ray.datasets.reading.sheet import Sheet
 from fedcvr_ray.datasets.schema import Schema, name_key
 from fedcvr_ray.datasets.sites import Dataset, Site, make_site
@@ -42,6 +42,10 @@ CREDITS = {
     "UCI Heart Disease (doi 10.24432/C52P4X, CC BY 4.0), collected by Andras Janosi, "
     "William Steinbrunn, Matthias Pfisterer and Robert Detrano.",
 )
+IST_CREDIT = (
+    "International Stroke Trial database, version 2 (Sandercock, Niewada and Członkowska, 2011; "
+    "University of Edinburgh; doi 10.7488/ds/104; Open Data Commons Attribution licence)."
+)
 
 
 @dataclass(frozen=True)
@@ -56,16 +60,20 @@ class _File:
 
 def load_dataset(
     sites: Source | Mapping[str, Any] = "cardio5",
-    schema: str | Path | Schema = "cardio",
+    schema: str | Path | Schema | None = None,
     site_column: str | None = None,
     heterogeneity: float | None = None,
 ) -> Dataset:
-    """`heterogeneity` matters only to the synthetic sites."""
+    """No `schema` means the data set's own. `heterogeneity` is for the synthetic sites."""
     built_in = sites if isinstance(sites, str) and sites in BUILT_IN_SITES else None
+    if schema is None:
+        schema = "ist" if built_in == "ist" else "cardio"
     if built_in in ("flamby", "synthetic") and schema != "cardio":
         raise InputError(f'sites = "{built_in}" brings its own schema. Unset schema.')
     if site_column is not None and (built_in or isinstance(sites, Mapping) or _is_folder(sites)):
         raise InputError("site_column divides one file into sites. Give one file, or unset it.")
+    if built_in == "ist":
+        return _stroke_trial(schema_text(load_schema(schema)))
     if built_in and schema == "cardio":
         return _built_in(built_in, 1.0 if heterogeneity is None else heterogeneity)
     described = load_schema(schema)
@@ -84,6 +92,15 @@ def _built_in(name: str, heterogeneity: float) -> Dataset:
     names = UCI_SITES if name == "flamby" else CREDITS
     dataset = _from_table(dict.fromkeys(names, "bundled"), load_schema("cardio"))
     return as_flamby(dataset) if name == "flamby" else dataset
+
+
+@lru_cache(maxsize=4)
+def _stroke_trial(schema_toml: str) -> Dataset:
+    """Its rows are public, so those without a label are simply not part of it."""
+    whole = _divide(BUNDLED / "ist.csv.gz", parse_schema(schema_toml), "HOSPNUM")
+    sites = [site.only(~np.isnan(site.labels)) for site in whole.sites]
+    kept = tuple(site for site in sites if len(site.labels))
+    return Dataset(whole.schema, kept, public=True, credits=[IST_CREDIT])
 
 
 def read_for_prediction(
@@ -191,13 +208,7 @@ def _divide(source: Source, schema: Schema, site_column: str) -> Dataset:
     whole = make_site("", read.values[order], read.labels[order], schema, read.absent, ignored)
     bounds = pairwise([0, *np.cumsum(np.bincount(owners))])
     sites = [
-        replace(
-            whole,
-            name=name,
-            values=whole.values[start:end],
-            features=whole.features[start:end],
-            labels=whole.labels[start:end],
-        )
+        replace(whole.only(slice(start, end)), name=name)
         for name, (start, end) in zip(names, bounds, strict=True)
     ]
     if file.patients is not None:

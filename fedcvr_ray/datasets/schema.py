@@ -86,6 +86,8 @@ class Label:
     negative: tuple[Value, ...] = ()
     positive: tuple[Value, ...] = ()
     above: Number | None = None
+    missing: tuple[Value, ...] = ()
+    """Values that mean that the outcome is not known, as an empty cell does."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedcvr_ray.arrays import Floats, Integers
 from fedcvr_ray.datasets.roster import Roster
@@ -37,6 +38,15 @@ class Site:
     @cached_property
     def roster(self) -> Roster:
         return Roster(self.patients, len(self.labels))
+
+    def only(self, rows: slice | NDArray[np.bool_]) -> "Site":
+        return replace(
+            self,
+            values=self.values[rows],
+            features=self.features[rows],
+            labels=self.labels[rows],
+            patients=None if self.patients is None else self.patients[rows],
+        )
 
 
 def make_site(

@@ -9,6 +9,7 @@ GENERAL: dict[str, Any] = {name: declared.default for name, declared in DECLARED
 }
 
 BY_SITES: dict[str, dict[str, Any]] = {
+    "ist": {"schema": "ist"},
     "flamby": {"split": "flamby", "preprocessing": "flamby"},
 }
 

@@ -7,14 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from fedcvr_ray.errors import InputError, suggestion
-from fedcvr_ray.settings import BASELINES, BUILT_IN_SITES, DECLARED, is_built_in_model
+from fedcvr_ray.settings import (
+    BASELINES,
+    BUILT_IN_SCHEMAS,
+    BUILT_IN_SITES,
+    DECLARED,
+    is_built_in_model,
+)
 from fedcvr_ray.strategies.base import overridden
 from fedcvr_ray.strategies.choice import StrategyChoice
 from fedcvr_ray.strategies.recipes import BUILT_IN
 from fedcvr_ray.usercode.definition import UserCode, definition_of, is_factory, model_parameters
 
 SOURCE_SETTINGS = ("sites", "schema", "model", "strategy")
-BUNDLED = {"sites": BUILT_IN_SITES, "schema": ("cardio",)}
+BUNDLED = {"sites": BUILT_IN_SITES, "schema": BUILT_IN_SCHEMAS}
 IN_MEMORY = "<given in Python>"
 """Stands in a stored study for an object that has no file."""
 

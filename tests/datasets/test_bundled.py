@@ -5,8 +5,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
-from sklearn.model_selection import train_test_split
+from sklearn.model_selection import cross_val_predict, train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -43,6 +44,22 @@ def test_the_files_hold_the_published_figures(five, bundled_frame):
         assert found == pytest.approx(FACTS[site.name], rel=1e-12)
     assert five.public and not five.warnings
     assert "Detrano" in five.credits[1]
+
+
+@pytest.mark.parametrize(
+    ("schema", "facts", "auc"),
+    [(None, (464, 19_285, 12_125), 0.79), ("ist-early-death", (466, 19_435, 1_781), 0.80)],
+)
+def test_the_stroke_trial_holds_the_published_figures(schema, facts, auc):
+    trial = load_dataset("ist", schema)
+    features = np.concatenate([site.features for site in trial.sites])
+    labels = np.concatenate([site.labels for site in trial.sites])
+    assert (len(trial.sites), len(labels), labels.sum()) == facts
+    assert features.shape[1] == 29
+    risks = cross_val_predict(LogisticRegression(), features, labels, method="decision_function")
+    assert roc_auc_score(labels, risks) == pytest.approx(auc, abs=0.01)
+    assert trial.public and not trial.warnings and "Sandercock" in trial.credits[0]
+    assert load_dataset("ist", schema or resolve({"sites": "ist"}, Sources()).schema) is trial
 
 
 def test_fixed_preprocessing_is_the_formula(five, bundled_frame):

@@ -5,6 +5,7 @@ only those first rows, and looks for the line of a fault, which Arrow does not r
 """
 
 import csv
+import gzip
 import io
 import re
 from collections.abc import Collection, Iterator
@@ -77,7 +78,9 @@ class _Text:
     def read(cls, path: Path) -> "_Text":
         check_file(path, MAX_TEXT_BYTES)
         with reading(path):
-            data = path.read_text(encoding="utf-8-sig").encode()
+            opener = gzip.open if path.suffix.lower() == ".gz" else open
+            with opener(path, "rt", encoding="utf-8-sig") as file:
+                data = file.read().encode()
         if b"\0" in data:
             raise InputError(
                 f"{path} is not a table in UTF-8 text: it is binary, or in another encoding. "

@@ -225,12 +225,13 @@ def _read_labels(sheet: Sheet, column: int, schema: Schema) -> tuple[Floats, _Fa
         truths = TRUTH_WORDS if 0 in label.negative and 1 in label.positive else {}
         codes = dict[Value, float](truths.items())
         codes |= dict.fromkeys(label.negative, 0.0) | dict.fromkeys(label.positive, 1.0)
-        numbers = read_numbers(sheet.columns[column], codes, only_codes=True)
-        positive, known = numbers.values == 1, ~numbers.unreadable & ~np.isnan(numbers.values)
+        numbers = read_numbers(sheet.columns[column], codes, label.missing, only_codes=True)
+        positive, known = numbers.values == 1, ~numbers.unreadable
+        known &= ~np.isnan(numbers.values) | bool(label.missing)
         expected = f"one of {_listed(label.negative + label.positive)}"
     fix = "Every row needs a label: correct it, remove the row, or change [label] in the schema."
     fault = None if known.all() else _Fault(column, ~known, expected, fix, label.above is None)
-    return positive.astype(np.float32), fault
+    return np.where(np.isnan(numbers.values), np.nan, positive).astype(np.float32), fault
 
 
 def _refusal(sheet: Sheet, faults: list[_Fault]) -> InputError:

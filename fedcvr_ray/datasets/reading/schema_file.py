@@ -2,7 +2,7 @@
 
 import tomllib
 from collections.abc import Iterator
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,16 +14,22 @@ from pydantic import TypeAdapter, ValidationError
 from fedcvr_ray.datasets.reading.files import check_file, reading
 from fedcvr_ray.datasets.schema import Feature, Label, Schema, name_key, word_key
 from fedcvr_ray.errors import InputError, suggestion
+from fedcvr_ray.settings import BUILT_IN_SCHEMAS
 
 BUNDLED = Path(__file__).parents[1] / "bundled"
 MAX_SCHEMA_BYTES = 5_000_000
 MAX_INPUTS = 10_000
+_OTHER_OUTCOMES = {"ist-early-death": ("ist", Label("ID14", negative=(0.0,), positive=(1.0,)))}
+"""Bundled schemas that are another one with a different label."""
 
 
 def load_schema(schema: str | Path | Schema = "cardio") -> Schema:
     if isinstance(schema, Schema):
         return schema
-    path = BUNDLED / "cardio.toml" if schema == "cardio" else Path(schema).expanduser()
+    if schema in _OTHER_OUTCOMES:
+        features_of, label = _OTHER_OUTCOMES[schema]
+        return replace(load_schema(features_of), label=label)
+    path = BUNDLED / f"{schema}.toml" if schema in BUILT_IN_SCHEMAS else Path(schema).expanduser()
     check_file(path, MAX_SCHEMA_BYTES)
     with reading(path):
         text = path.read_text(encoding="utf-8-sig")
