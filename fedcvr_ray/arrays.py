@@ -1,7 +1,7 @@
 """Array types that the layers pass to each other."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,18 +29,22 @@ class ClientRows:
     starts: Integers
     sizes: Integers
     visits: Integers | None = None
+    weights: Floats | None = None
+    """A factor on the gradient of each row of `features`."""
 
     def of(self, clients: Integers) -> "ClientRows":
         """Only the clients at these positions."""
-        starts, sizes = self.starts[clients], self.sizes[clients]
-        return ClientRows(self.features, self.labels, self.index, starts, sizes, self.visits)
+        return ClientRows(
+            self.features, self.labels, self.index, self.starts[clients], self.sizes[clients],
+            self.visits, self.weights,
+        )  # fmt: skip
 
     def by_row(self) -> "ClientRows":
         """The same clients, with `starts` and `sizes` counting rows instead of patients."""
         if self.visits is None:
             return self
         starts, ends = self.visits[self.starts], self.visits[self.starts + self.sizes]
-        return ClientRows(self.features, self.labels, self.index, starts, ends - starts)
+        return replace(self, starts=starts, sizes=ends - starts, visits=None)
 
 
 def joined(

@@ -31,7 +31,11 @@ STRATEGY_SETTINGS = ("server_lr", "beta1", "beta2", "tau", "mu")
 
 
 def is_built_in_model(name: str) -> bool:
-    return re.fullmatch(r"logistic|mlp(-[1-9][0-9]{0,17})+", name) is not None
+    return re.fullmatch(r"logistic|linear|mlp(-[1-9][0-9]{0,17})+", name) is not None
+
+
+def is_linear_model(name: str) -> bool:
+    return name in ("logistic", "linear")
 
 
 def setting(
@@ -129,15 +133,19 @@ class Settings:
     )
 
     model: str = setting(
-        "mlp-64-32", "Local training", "logistic, mlp-W-W..., or file.py:Name", needs="network"
+        "mlp-64-32",
+        "Local training",
+        "logistic (or linear), mlp-W-W..., or file.py:Name",
+        needs="network",
     )
     dropout: BelowOne | None = setting(
         0.3, "Local training", "dropout after each hidden layer", needs="network", search="list"
     )
-    init: Literal["xavier", "torch"] = setting(
+    init: Literal["xavier", "torch", "prevalence"] = setting(
         "xavier",
         "Local training",
-        "a built-in model's first weights: Xavier-uniform, or nn.Linear's after manual_seed",
+        "a built-in model's first weights: Xavier-uniform, nn.Linear's after manual_seed, or a "
+        "last layer that predicts the privately estimated prevalence",
         needs="network",
     )
     local_epochs: Count | None = setting(
@@ -203,19 +211,27 @@ class Settings:
         shown="by strategy",
         search="grid",
     )
-    weighting: Literal["rows", "equal"] = setting(
+    weighting: Literal["rows", "equal", "capped"] = setting(
         "rows",
         "Strategy",
-        "each client's weight in the mean update",
+        "a client's weight in the mean update: its patients, 1, or its patients up to the average",
         needs="federation",
         search="list",
     )
 
-    mechanism: Literal["local", "central", "record"] = setting(
+    average_last: Annotated[float, Interval(ge=0, le=1)] = setting(
+        0.0,
+        "Strategy",
+        "the share of the last rounds whose weights are averaged into the model",
+        needs="federation",
+        search="list",
+    )
+
+    mechanism: Literal["local", "central", "record", "secure"] = setting(
         "local",
         "Privacy",
-        "who adds noise: each client to its update, the server to the sum, or each client to "
-        "each step (DP-SGD)",
+        "who adds noise: each client to its update, the server to the sum, each client to each "
+        "step (DP-SGD), or all clients a share each under secure aggregation",
         needs="federation",
     )
     sigma: Annotated[float, Interval(ge=0, le=1e6)] | None = setting(
@@ -234,12 +250,20 @@ class Settings:
         shown="1e-5, or 0.1/patients if smaller",
         needs="federation",
     )
-    clip: Positive | Literal["adaptive"] | None = setting(
+    clip: Positive | Literal["adaptive", "auto"] | None = setting(
         1.0,
         "Privacy",
-        "the L2 bound; adaptive tracks the median norm privately (central)",
+        "the L2 bound; auto follows from the clients' sizes; "
+        "adaptive tracks the median norm privately (central)",
         needs="federation",
         search="grid",
+    )
+    bound: Literal["inputs", "gradient"] | None = setting(
+        "gradient",
+        "Privacy",
+        "how a patient's influence is limited before the clip: by weighting rows with large inputs "
+        "down, which keeps risks calibrated, or by the clip alone",
+        needs="federation",
     )
     clip_without_noise: bool = setting(
         False, "Privacy", "clip even when sigma is 0", needs="federation"
@@ -247,10 +271,17 @@ class Settings:
     sampling_rate: Share | None = setting(
         None,
         "Privacy",
-        "the chance that a patient is in a batch (record)",
+        "the chance that a patient is in a batch (record, secure)",
         shown="from batch_size",
         needs="federation",
         search="list",
+    )
+
+    honest_share: Share | None = setting(
+        0.8,
+        "Privacy",
+        "the share of those who answer whose noise can be counted on (secure)",
+        needs="federation",
     )
 
     threshold: Inside | Literal["tuned"] = setting(

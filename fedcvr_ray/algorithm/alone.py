@@ -13,7 +13,7 @@ from fedcvr_ray.algorithm.server import RoundResult, Server
 from fedcvr_ray.arrays import ClientRows, Floats, joined
 from fedcvr_ray.datasets.clients.layout import Layout
 from fedcvr_ray.privacy.mechanisms.base import Mechanism
-from fedcvr_ray.privacy.schedule import Schedule
+from fedcvr_ray.privacy.schedule import Schedule, Weighting
 from fedcvr_ray.strategies.base import Strategy
 from fedcvr_ray.strategies.choice import StrategyChoice
 from fedcvr_ray.strategies.clients import Clients
@@ -44,13 +44,16 @@ def train_alone(
     sites = tuple(map(str, range(count)))
     run = replace(
         run,
-        settings=replace(
-            run.settings, rounds=rounds[-1], clip=None, weighting="rows", measure_snr=False
-        ),
+        settings=replace(run.settings, rounds=rounds[-1], clip=None, measure_snr=False),
         layout=Layout(sites, rows.sizes, np.arange(count + 1), int(rows.sizes.sum())),
         strategy=StrategyChoice("training alone", lambda: TrainAlone(start)),
         traits=Traits(),
-        mechanism=Mechanism(schedule=Schedule(b"", count, 1.0, rounds[-1]), key=b""),
+        mechanism=Mechanism(
+            schedule=Schedule(b"", count, 1.0, rounds[-1]),
+            weighting=Weighting.named("rows", rows.sizes),
+            key=b"",
+        ),
+        opening=None,
     )
     server, block = Server(run), ClientBlock(run, 0, count, rows.of)
     first = server.first_state()._replace(rounds_done=rounds[0] - 1)

@@ -10,8 +10,9 @@ from fedcvr_ray.algorithm.messages import SUM_UNIT, Counts, Reply, Request, Sing
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.arrays import ClientRows, Doubles, Floats, Integers
 from fedcvr_ray.errors import FedCVRError
+from fedcvr_ray.privacy.clipping import input_weights
 from fedcvr_ray.strategies.clients import Clients
-from fedcvr_ray.strategies.state import Leaves
+from fedcvr_ray.strategies.state import Leaves, read_only
 from fedcvr_ray.strategies.traits import Use
 from fedcvr_ray.streams import derive_key
 
@@ -20,6 +21,13 @@ CHUNK_BYTES = 512 * 1024
 
 RowSource = Callable[[Integers], ClientRows]
 """The rows of some clients of a block, given by their positions in it."""
+
+
+def bounded(run: Run, rows: ClientRows) -> ClientRows:
+    """The rows with their weights under `bound = "inputs"`."""
+    if run.settings.bound != "inputs":
+        return rows
+    return replace(rows, weights=input_weights(rows, run.mechanism.input_bound))
 
 
 class ClientBlock:
@@ -31,12 +39,32 @@ class ClientBlock:
         self.run, self.start, self.stop, self.rows = run, start, stop, rows
         self.strategy, self.trainer = run.build_strategy(), run.model.trainer(run.plan)
         self.sizes = run.layout.sizes
-        self.state: Leaves = []
-        if "client_init" in self.strategy.hooks:
-            self.state = self.strategy.client_init(run.first_weights(), stop - start)
+        self.state = self._first_state(run.first_weights)
         for ours, saved in zip(self.state, state or (), strict=state is not None):
             ours[:] = saved
         self._chunk = max(1, CHUNK_BYTES // (4 * run.model.size))
+
+    def _first_state(self, weights: Callable[[], Floats]) -> Leaves:
+        keeps = "client_init" in self.strategy.hooks
+        return self.strategy.client_init(weights(), self.stop - self.start) if keeps else []
+
+    def for_round(self, request: Request) -> "ClientBlock":
+        """This block or, in the opening round, the same clients with nothing but their labels."""
+        if request.round_number == 0:
+            return ClientBlock(self.run.opening_run(), self.start, self.stop, self._labels_only)
+        if request.round_number == 1 and self.run.opening:  # The first weights are only known now.
+            self.state = self._first_state(lambda: request.weights)
+        return self
+
+    def _labels_only(self, positions: Integers) -> ClientRows:
+        rows = self.rows(positions)
+        rows = replace(rows, features=np.zeros((len(rows.labels), 1), np.float32), weights=None)
+        # Under DP-SGD a patient's visits are summed, so they are weighted to make a mean.
+        return (
+            replace(rows, weights=input_weights(rows, 1.0))
+            if self.run.mechanism.by_patient
+            else rows
+        )
 
     def new_sums(self) -> "Sums":
         return Sums(self)
@@ -75,7 +103,7 @@ class _Training:
         counts: Doubles,
     ) -> None:
         self._block, self._rows, self._counts, plan = block, rows, counts, block.run.plan
-        self.ids, self.sizes, self.round = ids, block.sizes[ids], round_number
+        self.ids, self.sizes, self.round = read_only(ids), read_only(block.sizes[ids]), round_number
         self.lr, self.optimizer, self.seed = plan.lr, plan.optimizer, plan.seed
         self._private = private = block.run.mechanism.private_steps(ids, self.sizes)
         self.steps = plan.steps(rows.by_row().sizes) if private is None else private.steps
@@ -123,9 +151,9 @@ class Sums:
 
     def add(self, clients: Clients, updates: Floats, clipped: int) -> None:
         run = self._block.run
-        weights = run.client_weights(self._block.sizes[clients.ids])
+        weights = run.mechanism.weighting.of(clients.sizes)
         add_clients(self.counts, weights, clipped)
-        factors = weights / (run.expected_weight * SUM_UNIT)
+        factors = weights / (run.mechanism.expected_weight * SUM_UNIT)
         if not self._has_rule:
             self._magnitude += add_updates(self._update, updates, factors)
         if self._reweighted is not None:

@@ -27,20 +27,38 @@ def server_round(server: Server, state: ServerState) -> OpenRound:
 
     mean = server.aggregate(reply, number, state.clip)  # the mechanism's release, or a rule
     strategy_state = server.receive(reply, state.strategy_state)
-    step, strategy_state = server.step(mean.update, strategy_state)
+    step, strategy_state = server.step(mean, strategy_state)
     weights = (state.weights + step).astype(np.float32)
     return server.conclude(state, cohort, reply, mean, weights, strategy_state)
 
 
 def client_round(block: "ClientBlock", request: Request) -> Reply:
     """What the clients of one block do with a request, a few at a time."""
+    block = block.for_round(request)
     strategy, mechanism, sums = block.strategy, block.run.mechanism, block.new_sums()
     for clients, state in block.chunks(request, sums):
         updates = strategy.client_step(clients, request.weights, state)
-        clipped = mechanism.protect(updates, clients.ids, request.round_number, request.clip)
+        clipped = mechanism.protect(
+            updates, clients.ids, clients.sizes, request.round_number, request.clip
+        )
         sums.add(clients, updates, clipped)
         strategy.client_finish(clients, updates, state)
     return sums.reply()
+
+
+def start_round(server: Server, state: ServerState) -> OpenRound:
+    """The run's next round, which may be its opening one."""
+    return _opening_round(server) if state.rounds_done < 0 else server_round(server, state)
+
+
+def _opening_round(server: Server) -> OpenRound:
+    """Estimates the prevalence through the same round, and starts the model's intercept there."""
+    run, opener = server.run, Server(server.run.opening_run())
+    result = yield from server_round(opener, opener.first_state()._replace(rounds_done=-1))
+    if isinstance(result, Diverged):
+        return result
+    intercept = run.task.first_intercept(0.5 + float(result.state.weights[-1]), run.settings)
+    return RoundResult(server.first_state(intercept), {})
 
 
 def finish(open_round: OpenRound, reply: Reply) -> RoundResult | Diverged:
@@ -58,7 +76,7 @@ def rounds_in_process(
     """The rest of a run whose clients are all in one block."""
     while state.rounds_done < server.run.settings.rounds:
         with np.errstate(all="ignore"):  # An overflow shows as a diverged run.
-            open_round = server_round(server, state)
+            open_round = start_round(server, state)
             result = finish(open_round, client_round(block, next(open_round)))
         yield result
         if isinstance(result, Diverged):

@@ -1,20 +1,19 @@
 """A run, planned and checked: all that a worker needs to make it, but for the rows."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 
-import numpy as np
-
-from fedcvr_ray.arrays import Floats, Integers
+from fedcvr_ray.arrays import Floats
 from fedcvr_ray.datasets.clients.layout import Layout
 from fedcvr_ray.privacy.guarantee import Guarantee
 from fedcvr_ray.privacy.mechanisms.base import Mechanism
 from fedcvr_ray.privacy.schedule import Schedule
 from fedcvr_ray.settings import Settings
+from fedcvr_ray.strategies.base import Strategy
 from fedcvr_ray.strategies.checked import CheckedStrategy
 from fedcvr_ray.strategies.choice import StrategyChoice
 from fedcvr_ray.strategies.traits import Traits
 from fedcvr_ray.tasks.base import Task
+from fedcvr_ray.training.dense import DenseModel
 from fedcvr_ray.training.model import LocalPlan, Model
 
 
@@ -33,6 +32,8 @@ class Run:
     traits: Traits
     plan: LocalPlan
     mechanism: Mechanism
+    opening: Mechanism | None
+    """The mechanism of the opening round, if the run estimates the prevalence first."""
     guarantee: Guarantee
     unused: frozenset[str]
     """The settings that cannot affect it."""
@@ -49,19 +50,24 @@ class Run:
     def first_weights(self) -> Floats:
         return self.model.initial_weights(self.layout.seed)
 
-    def client_weights(self, sizes: Integers) -> Integers:
-        """Weights in the mean update, from sizes that were counted before any resampling."""
-        return sizes if self.settings.weighting == "rows" else np.ones_like(sizes)
+    @property
+    def averaged_rounds(self) -> int:
+        """How many of the last rounds' weights make up the model."""
+        return max(1, round(self.settings.average_last * self.settings.rounds))
 
-    @cached_property
-    def total_weight(self) -> int:
-        by_rows = self.settings.weighting == "rows"
-        return self.layout.training_patients if by_rows else self.layout.clients
+    def opening_run(self) -> "Run":
+        """Round 0: one plain step of a model that has only an intercept, from a risk of one half.
 
-    @cached_property
-    def participation(self) -> float:
-        return self.schedule.expected_cohort / self.layout.clients
-
-    @cached_property
-    def expected_weight(self) -> float:
-        return self.participation * self.total_weight
+        Its mean update is the prevalence less one half, clipped and noised like any other.
+        """
+        assert self.opening is not None
+        return replace(
+            self,
+            settings=replace(self.settings, rounds=0, average_last=0.0, measure_snr=False),
+            model=DenseModel((1, 1), "prevalence"),
+            strategy=StrategyChoice("the opening round", Strategy),
+            traits=Traits(),
+            plan=LocalPlan("sgd", lr=1.0, local_epochs=None, local_steps=1, batch_size=2**31),
+            mechanism=self.opening,
+            opening=None,
+        )

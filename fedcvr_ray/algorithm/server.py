@@ -25,11 +25,19 @@ class ServerState(NamedTuple):
     strategy_state: Any
     clip: float
     snr: SnrAverages | None
+    average: Doubles | None = None
+    """The mean of the weights so far in the rounds that are averaged, once those have begun."""
+
+    @property
+    def model(self) -> Floats:
+        """The weights that are scored, and kept at the end."""
+        return self.weights if self.average is None else self.average.astype(np.float32)
 
 
 class RoundResult(NamedTuple):
     state: ServerState
     diagnostics: dict[str, float]
+    """Empty for the opening round."""
 
 
 class Diverged(NamedTuple):
@@ -45,11 +53,15 @@ class Server:
         """Whether the strategy has left itself unchanged, so that `ServerState` is all there is."""
         return self.strategy.fingerprint() == self._as_built
 
-    def first_state(self) -> ServerState:
+    def first_state(self, intercept: float | None = None) -> ServerState:
+        """A run that opens by estimating the prevalence starts a round early, at round 0."""
         run, weights = self.run, self.run.first_weights()
+        if intercept is not None:
+            weights[-1] = intercept
         strategy_state = self.strategy.init(weights[: run.model.trainable].astype(np.float64))
         snr = SnrAverages(*np.zeros((2, run.model.size))) if run.settings.measure_snr else None
-        return ServerState(0, weights, strategy_state, run.mechanism.first_clip, snr)
+        done = -1 if run.opening and intercept is None else 0
+        return ServerState(done, weights, strategy_state, run.mechanism.first_clip, snr)
 
     def aggregate(self, reply: Reply, round_number: int, clip: float) -> Release:
         """The round's update. It is NaN where the sum could not be made."""
@@ -59,13 +71,14 @@ class Server:
             weights, sent = self._singles(reply)
             update = self.strategy.aggregate(_in_order(reply, "updates"), weights, sent)
             return Release(update, update, clip)
-        unit = SUM_UNIT * run.expected_weight if reply.magnitude < EXACT_BELOW else math.nan
+        unit = (
+            SUM_UNIT * run.mechanism.expected_weight if reply.magnitude < EXACT_BELOW else math.nan
+        )
         totals = CohortTotals(
             clients=int(counts.clients),
             weight=counts.weight,
             squared_weight=counts.squared_weight,
             clipped=int(counts.updates_clipped),
-            expected_weight=run.expected_weight,
         )
         return run.mechanism.release(reply.update * unit, totals, round_number, clip)
 
@@ -77,9 +90,9 @@ class Server:
         weights, sent = self._singles(reply)
         replies = Replies(
             weight=Counts._make(counts).weight,
-            total_weight=run.total_weight,
+            total_weight=run.mechanism.weighting.total,
             client_lr=run.plan.lr,
-            reweighted=np.multiply(reply.reweighted, SUM_UNIT * run.expected_weight)
+            reweighted=np.multiply(reply.reweighted, SUM_UNIT * run.mechanism.expected_weight)
             if second
             else None,
             weights=weights,
@@ -87,8 +100,10 @@ class Server:
         )
         return self.strategy.receive(replies, strategy_state)
 
-    def step(self, update: Doubles, strategy_state: Any) -> tuple[Doubles, Any]:
-        trainable = self.run.model.trainable
+    def step(self, mean: Release, strategy_state: Any) -> tuple[Doubles, Any]:
+        update, trainable = mean.update, self.run.model.trainable
+        if mean.withheld:
+            return update, strategy_state
         if not math.isfinite(update.sum()):  # The run has diverged, whatever the strategy does.
             return np.full_like(update, math.nan), strategy_state
         step, strategy_state = self.strategy.step(update[:trainable].copy(), strategy_state)
@@ -114,7 +129,16 @@ class Server:
         if snr is not None:
             ratios, snr = measure_snr(snr, mean, self.run.settings.beta1, number)
             row |= ratios
-        return RoundResult(ServerState(number, weights, strategy_state, mean.next_clip, snr), row)
+        row["withheld"], average = mean.withheld, state.average
+        count = number - (self.run.settings.rounds - self.run.averaged_rounds)
+        if count > 0 and self.run.averaged_rounds > 1:
+            average = (
+                weights.astype(np.float64)
+                if average is None
+                else average + (weights - average) / count
+            )
+        after = ServerState(number, weights, strategy_state, mean.next_clip, snr, average)
+        return RoundResult(after, row)
 
     def _singles(self, reply: Reply) -> tuple[Doubles, dict[str, Any]]:
         """The weight of each client that sent a message of its own, and its further values."""
@@ -122,7 +146,7 @@ class Server:
             return np.empty(0), {}
         sizes = self.run.layout.sizes[_in_order(reply, "clients")]
         sent = {name: _in_order(reply, "sent", name) for name in self.run.traits.sends}
-        return self.run.client_weights(sizes).astype(np.float64), sent
+        return self.run.mechanism.weighting.of(sizes).astype(np.float64), sent
 
     def _diagnostics(self, counts: Counts, asked: int, update: Doubles) -> dict[str, float]:
         run = self.run

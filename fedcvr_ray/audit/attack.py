@@ -29,7 +29,7 @@ CONFIDENCE = 0.95
 ROWS_A_CLIENT = 30
 _KEPT = (
     "mechanism", "sigma", "epsilon", "epsilon_patient", "clip", "clip_without_noise", "rounds",
-    "client_dropout", "seed",
+    "client_dropout", "honest_share", "seed",
 )  # fmt: skip
 
 
@@ -58,25 +58,25 @@ def canary_run(run: Run) -> Run:
     clients = np.array([0, CANARIES // each])
     layout = Layout(("canaries",), np.array([CANARIES]), clients, CANARIES, seed=given.seed)
     smallest = run.mechanism.private_steps(np.zeros(1, np.int64), run.layout.sizes.min()[None])
+    steps = int(smallest.steps[0]) if smallest else 1
     settings = Settings(
         **{name: getattr(given, name) for name in _KEPT},
         delta=run.guarantee.delta,
         clients=layout.clients,
         participation=run.schedule.rate,
         sampling_rate=float(smallest.rates[0]) if smallest else None,
-        local_steps=int(smallest.steps[0]) if smallest else 1,
+        local_steps=steps,
         local_epochs=None,
         strategy="the audit",
-        weighting="equal",
         client_optimizer="sgd",
-        # So slow that the weights stay at zero, and each step's gradient is the planted one.
-        client_lr=1e-9 / max(_clip(run), 1) ** 2,
+        # Several steps are so slow that the weights stay at zero, for which the canaries are made.
+        client_lr=1 / _clip(run) if steps == 1 else 1e-9 / max(_clip(run), 1) ** 2,
     )
     # The attacker reads each message if it is meant to be private, and else only the release.
     reads_each = run.mechanism.noises_messages
     uses = {Use.SINGLE_UPDATES} if reads_each else run.traits.uses & {Use.CLIENT_STATE}
     traits, key = Traits(frozenset(uses), run.traits.passes), run.mechanism.key
-    mechanism, guarantee = plan_privacy(
+    mechanism, guarantee, _ = plan_privacy(
         settings, layout.sizes, key, run.layout.seed, DataFacts(), traits, CANARIES
     )
     return replace(
@@ -87,6 +87,7 @@ def canary_run(run: Run) -> Run:
         traits=traits,
         plan=run.task.plan(settings, None),
         mechanism=mechanism.audited(),
+        opening=None,
         guarantee=guarantee,
     )
 
@@ -110,9 +111,7 @@ def audit(run: Run) -> Finding:
 
 
 def _clip(run: Run) -> float:
-    clip = run.settings.clip
-    first = run.mechanism.first_clip if clip is None or isinstance(clip, str) else clip
-    return 1.0 if math.isinf(first) else first
+    return 1.0 if math.isinf(run.mechanism.unit_clip) else run.mechanism.unit_clip
 
 
 class _Planter(Strategy):

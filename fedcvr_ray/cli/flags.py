@@ -8,7 +8,7 @@ from typing import Any
 
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.settings import DECLARED
-from fedcvr_ray.study.defaults import BY_MECHANISM
+from fedcvr_ray.study.defaults import BY_MECHANISM, PRIVATE_LINEAR
 
 
 class _Collect(argparse.Action):
@@ -27,15 +27,17 @@ def flag(name: str) -> str:
 
 def shown_default(declared: Field[Any]) -> str:
     text = declared.metadata["shown"] or str(declared.default).lower()
-    differs = any(declared.name in defaults for defaults in BY_MECHANISM.values())
+    differs = any(
+        declared.name in defaults for defaults in (*BY_MECHANISM.values(), PRIVATE_LINEAR)
+    )
     return text + "*" * (differs or declared.name == "server_lr")
 
 
 def add_setting_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(settings={})
     parser.epilog = (
-        "Several values after a setting sweep it. A default marked * differs under the central "
-        "and record mechanisms. none unsets an optional setting."
+        "Several values after a setting sweep it. A default marked * differs under the central, "
+        "record and secure mechanisms. none unsets an optional setting."
     )
     groups: dict[str, Any] = {}
     for name, declared in DECLARED.items():

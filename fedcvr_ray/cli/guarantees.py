@@ -35,7 +35,7 @@ def planned_runs(args: argparse.Namespace) -> list[tuple[Row, "Run"]]:
         )
     study = study_from(None, flags)
     planner = Planner(study.sources, read_secret(None))
-    expansion = expand(study, planner.site_names)
+    expansion = expand(study, planner)
     runs = [
         planner.plan(planner.identify(replicate.candidates[0]))
         for cell in expansion.cells

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedcvr_ray.algorithm.messages import Failure, Reply, attempt
-from fedcvr_ray.algorithm.round import OpenRound, finish, server_round
+from fedcvr_ray.algorithm.round import OpenRound, finish, start_round
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.algorithm.server import Diverged, Server, ServerState
 from fedcvr_ray.arrays import Floats, Table, stacked
@@ -86,7 +86,7 @@ class RunBatch:
     def shares_done(self) -> dict[str, float]:
         """The share of its rounds that each unfinished run has behind it."""
         return {
-            run_id: progress.state.rounds_done / progress.run.settings.rounds
+            run_id: max(progress.state.rounds_done, 0) / progress.run.settings.rounds
             for run_id, progress in self.active.items()
         }
 
@@ -117,7 +117,7 @@ class RunBatch:
     def _ask(self, progress: Progress) -> None:
         if progress.ended:
             return
-        progress.open_round = server_round(progress.server, progress.state)
+        progress.open_round = start_round(progress.server, progress.state)
         request = attempt(progress.open_round.__next__)
         if isinstance(request, Failure):
             progress.stopped = request
@@ -135,9 +135,11 @@ class RunBatch:
             progress.stopped = outcome
             return
         progress.state, diagnostics = outcome
+        if not diagnostics:
+            return
         progress.diagnostics.append(diagnostics)
         if not progress.run.validating:
-            progress.unscored.append(progress.state.weights)
+            progress.unscored.append(progress.state.model)
             self._unscored_bytes += progress.state.weights.nbytes
 
     def _start_scoring(self, runs: list[Progress]) -> None:
@@ -182,7 +184,7 @@ class RunBatch:
 
     def _final(self, progress: Progress) -> Floats:
         """The weights to evaluate: the server's, or each client's own."""
-        run, weights = progress.run, progress.state.weights
+        run, weights = progress.run, progress.state.model
         if Use.PERSONAL not in run.traits.uses:
             return weights
         personal = self.workers.personal_weights(run.run_id, weights)

@@ -45,7 +45,7 @@ def round_seconds(run: Run, start: int, stop: int) -> float:
     each *= max(1, run.traits.passes)
     if settings.rows_per_client:
         each += sizes * SECONDS_PER_SYNTHETIC_ROW
-    answering = run.participation * (1 - settings.client_dropout) * (stop - start)
+    answering = run.schedule.rate * (1 - settings.client_dropout) * (stop - start)
     return float(each.mean() * answering + SECONDS_PER_SHARD)
 
 

@@ -33,16 +33,17 @@ def federated_record(
     totals = {
         "local_steps_total": int(np.sum(rounds.pop("local_steps", 0))),
         "bytes_sent": int(np.sum(rounds.get("bytes_sent", 0))),
+        "rounds_withheld": int(np.sum(rounds.pop("withheld", 0))),
         "train_seconds": end.seconds,
     }
     tables = {}
-    if done and not run.validating:
+    if done > 0 and not run.validating:
         counts = {name: rounds[name].astype(np.int64) for name in ("participants", "bytes_sent")}
         spent = {"epsilon": run.guarantee.epsilon_by_round[:done]}
         tables["rounds"] = {"round": np.arange(1, done + 1)} | rounds | counts | end.scores | spent
     if partition:
         tables["partition"] = partition
-    return _record(run, outcome, totals, tables, end.state.weights)
+    return _record(run, outcome, totals, tables, end.state.model)
 
 
 def baseline_record(run: Run, result: "BaselineResult | Failure", seconds: float) -> RunRecord:
@@ -103,6 +104,7 @@ def _summary(run: Run) -> dict[str, Any]:
         "test_rows": None,
         "local_steps_total": None,
         "bytes_sent": None,
+        "rounds_withheld": None,
         "weights_sha256": None,
         "train_seconds": None,
     }

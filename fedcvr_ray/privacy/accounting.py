@@ -19,21 +19,31 @@ _MAX_GRID_POINTS = 30_000
 
 
 @lru_cache(maxsize=65_536)
-def spent(sigma: float, rate: float, steps: int, delta: float, replace: bool) -> float:
+def spent(
+    sigma: float, rate: float, steps: int, delta: float, replace: bool, opening: float = math.inf
+) -> float:
     """The ε of `steps` sums, each over a sample at `rate`, with noise of `sigma` times the clip.
 
-    A unit is added or removed, or with `replace` exchanged for another.
+    A unit is added or removed, or with `replace` exchanged for another. `opening` is the σ of one
+    further sum over everyone.
     """
-    unsampled = _gaussian_epsilon((2 if replace else 1) * math.sqrt(steps) / sigma, delta)
+    sensitivity = 2 if replace else 1
+    separation = sensitivity * math.hypot(math.sqrt(steps) / sigma, 1 / opening)
+    unsampled = _gaussian_epsilon(separation, delta)
     if rate == 1 or unsampled == 0 or sigma < MIN_SIGMA:
         return unsampled
     _check_limits(steps, delta)
     composed = _one_step(sigma, rate, replace).self_compose(steps, delta * 1e-4)
+    if opening < math.inf:
+        width = _grid_width(sigma, rate)
+        composed = composed.compose(_gaussian(opening, 1.0, replace, width), delta * 1e-4)
     return min(unsampled, float(composed.get_epsilon_for_delta(delta)))
 
 
 @lru_cache(maxsize=65_536)
-def calibrate(epsilon: float, rate: float, steps: int, delta: float, replace: bool) -> float:
+def calibrate(
+    epsilon: float, rate: float, steps: int, delta: float, replace: bool, opening: float = math.inf
+) -> float:
     """The σ that spends just under `epsilon`. If none does, the nearest, so check its ε."""
     from scipy.optimize import brentq
 
@@ -45,7 +55,7 @@ def calibrate(epsilon: float, rate: float, steps: int, delta: float, replace: bo
 
     def excess(log_sigma: float) -> float:
         """The log of the ε spent over the aim. It is 0 within the slack, which ends the search."""
-        got = spent(sigma_at(log_sigma), rate, steps, delta, replace)
+        got = spent(sigma_at(log_sigma), rate, steps, delta, replace, opening)
         return 0.0 if epsilon * (1 - slack) <= got <= epsilon else math.log(max(got / aim, 1e-3))
 
     # ε falls at least as fast as 1/σ, so one step of `excess` usually brackets the answer.
@@ -94,6 +104,10 @@ def _first_guess(epsilon: float, rate: float, steps: int, delta: float, replace:
 @lru_cache(maxsize=128)
 def _one_step(sigma: float, rate: float, replace: bool) -> Any:
     """One step's privacy loss distribution, rounded pessimistically."""
+    return _gaussian(sigma, rate, replace, _grid_width(sigma, rate))
+
+
+def _gaussian(sigma: float, rate: float, replace: bool, width: float) -> Any:
     from dp_accounting import NeighboringRelation
     from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
 
@@ -101,7 +115,7 @@ def _one_step(sigma: float, rate: float, replace: bool) -> Any:
         sigma,
         sampling_prob=rate,
         pessimistic_estimate=True,
-        value_discretization_interval=_grid_width(sigma, rate),
+        value_discretization_interval=width,
         neighboring_relation=NeighboringRelation.REPLACE_ONE
         if replace
         else NeighboringRelation.ADD_OR_REMOVE_ONE,

@@ -15,7 +15,9 @@ REVIEWED = frozenset({
     "positive_weight", "server_lr", "beta1", "beta2", "tau", "mu", "seed", "split_seed",
     # Each mechanism judges these.
     "strategy", "resample", "weighting", "mechanism", "sigma", "epsilon", "epsilon_patient",
-    "delta", "clip", "clip_without_noise", "sampling_rate",
+    "delta", "clip", "clip_without_noise", "sampling_rate", "honest_share", "bound",
+    # These only process what the mechanism has released.
+    "average_last",
     # These concern results that no guarantee claims to cover.
     "threshold", "search_metric", "report_metric", "validation_share", "measure_snr",
 })  # fmt: skip

@@ -4,6 +4,7 @@
 bound every client in it. All the savings here rest on that alone.
 """
 
+import math
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -32,22 +33,30 @@ class Ledger:
 
     entries: tuple[tuple[float, Exposure], ...]
     delta: float
+    opening: float = math.inf
+    """The σ of the opening round, in which every unit meets the noise once. Infinite for none."""
 
     @classmethod
-    def at_sigma(cls, sigma: float, exposures: list[Exposure], delta: float) -> "Ledger":
+    def at_sigma(
+        cls, sigma: float, exposures: list[Exposure], delta: float, opening: float = math.inf
+    ) -> "Ledger":
         """Halves whichever group has the highest bound, until that bound is a real client's."""
         groups = [sorted(exposures)]
         for replace in (False, True):
             while len(exposures) > 1:
-                worst = max(groups, key=lambda g: spent(sigma, *_cover(g)[:2], delta, replace))
+                worst = max(
+                    groups, key=lambda g: spent(sigma, *_cover(g)[:2], delta, replace, opening)
+                )
                 if _cover(worst)[:2] in {exposure[:2] for exposure in worst}:
                     break
                 groups.remove(worst)
                 groups += [worst[: len(worst) // 2], worst[len(worst) // 2 :]]
-        return cls(tuple((sigma, _cover(group)) for group in groups), delta)
+        return cls(tuple((sigma, _cover(group)) for group in groups), delta, opening)
 
     def epsilon(self, replace: bool) -> float:
-        return max(spent(s, e.rate, e.steps, self.delta, replace) for s, e in self.entries)
+        return max(
+            spent(s, e.rate, e.steps, self.delta, replace, self.opening) for s, e in self.entries
+        )
 
     def rdp_epsilon(self) -> float:
         """The looser figure that most papers quote: Opacus's Rényi accountant."""
@@ -56,6 +65,7 @@ class Ledger:
         accountant, epsilons = RDPAccountant(), []
         for sigma, exposure in self.entries:
             accountant.history = [(sigma, exposure.rate, exposure.steps)]
+            accountant.history += [(self.opening, 1.0, 1)] * (self.opening < math.inf)
             with warnings.catch_warnings(action="ignore"):  # advice on orders that it chose itself
                 epsilons.append(accountant.get_epsilon(self.delta))
         return float(max(epsilons))
@@ -74,31 +84,39 @@ class Ledger:
             knots = np.unique(np.ceil(last * (np.arange(1, count + 1) / count) ** 2)).astype(int)
         values = [
             max(
-                spent(s, e.rate, min(e.steps, knot * e.steps_a_round), self.delta, False)
+                spent(
+                    s, e.rate, min(e.steps, knot * e.steps_a_round), self.delta, False, self.opening
+                )
                 for s, e in self.entries
             )
             for knot in knots.tolist()
         ]
         rising = np.minimum.accumulate(values[::-1])[::-1]
-        return np.where(turns > 0, rising[np.searchsorted(knots, turns)], 0.0)
+        before = 0.0 if self.opening == math.inf else spent(self.opening, 1.0, 1, self.delta, False)
+        return np.where(turns > 0, rising[np.searchsorted(knots, turns)], before)
 
 
 def calibrate_each(
-    epsilon: float, exposures: list[Exposure], delta: float, replace: bool
+    epsilon: float,
+    exposures: list[Exposure],
+    delta: float,
+    replace: bool,
+    opening: float = math.inf,
 ) -> tuple[Doubles, Ledger]:
     """The σ with which each exposure spends `epsilon`, and the ledger of that choice."""
     sigmas = np.empty(len(exposures))
     entries = []
     for group in _similar(exposures):
         cover = _cover(exposures[i] for i in group)
-        sigmas[group] = sigma = calibrate(epsilon, cover.rate, cover.steps, delta, replace)
+        sigmas[group] = sigma = calibrate(epsilon, cover.rate, cover.steps, delta, replace, opening)
         entries.append((sigma, cover))
-    ledger = Ledger(tuple(entries), delta)
+    ledger = Ledger(tuple(entries), delta, opening)
     if not 0.995 * epsilon <= ledger.epsilon(replace) <= epsilon:
+        other = "smaller" if ledger.epsilon(replace) < epsilon else "larger"
         raise InputError(
             f"{'epsilon_patient' if replace else 'epsilon'} = {epsilon:g} cannot be reached: no "
             f"sigma from {MIN_SIGMA:g} to {MAX_SIGMA:,.0f} spends it at delta = {delta:g}. The "
-            f"nearest is {ledger.epsilon(replace):.4g}.\nAsk for a milder value, or set sigma."
+            f"nearest is {ledger.epsilon(replace):.4g}.\nAsk for a {other} value, or set sigma."
         )
     return sigmas, ledger
 

@@ -1,20 +1,24 @@
 """From a run's settings to its mechanism and the guarantee that the mechanism gives."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from fedcvr_ray.arrays import Integers
 from fedcvr_ray.errors import InputError
+from fedcvr_ray.privacy.accounting import calibrate
 from fedcvr_ray.privacy.conditions import Breach, DataFacts
 from fedcvr_ray.privacy.guarantee import Guarantee
-from fedcvr_ray.privacy.ledger import Ledger
+from fedcvr_ray.privacy.ledger import Exposure, Ledger, calibrate_each
 from fedcvr_ray.privacy.mechanisms import MECHANISMS
-from fedcvr_ray.privacy.mechanisms.base import Mechanism, Private
-from fedcvr_ray.privacy.schedule import Schedule
+from fedcvr_ray.privacy.mechanisms.base import OPENING_CLIP, Mechanism, Private
+from fedcvr_ray.privacy.schedule import Schedule, Weighting
 from fedcvr_ray.settings import BASELINES, Settings
 from fedcvr_ray.strategies.traits import Traits
 from fedcvr_ray.streams import derive_key
+
+OPENING_CLIENTS = 10_000
 
 
 def public_key(seed: int) -> bytes:
@@ -32,6 +36,13 @@ def participation(settings: Settings, clients: int) -> float:
     return settings.participation or min(1.0, (settings.clients_per_round or clients) / clients)
 
 
+class PrivacyPlan(NamedTuple):
+    mechanism: Mechanism
+    guarantee: Guarantee
+    opening: Mechanism | None
+    """The mechanism of the opening round, if the run estimates the prevalence first."""
+
+
 def plan_privacy(
     settings: Settings,
     sizes: Integers,
@@ -40,46 +51,109 @@ def plan_privacy(
     data: DataFacts,
     traits: Traits,
     real_patients: int,
-) -> tuple[Mechanism, Guarantee]:
+) -> PrivacyPlan:
     """`sizes` holds each client's patients, from the roster."""
-    mechanism = _build(settings, len(sizes), key, seed, traits)
+    mechanism = _build(settings, sizes, key, seed, traits)
     found = _breaches(mechanism, settings, data, traits)
     fatal = [breach for breach in found if not breach.patient_only]
     _refuse("epsilon", settings.epsilon, fatal)
     _refuse("epsilon_patient", settings.epsilon_patient, found)
 
-    delta = settings.delta or min(1e-5, 0.1 / max(real_patients, int(sizes.sum())))
+    delta, opening, opening_sigma = _delta(settings, sizes, real_patients), None, math.inf
+    if settings.init == "prevalence":
+        opening_sigma = _opening_sigma(mechanism, settings, sizes, delta)
+        opening = mechanism.for_opening(_opening_schedule(mechanism.schedule, seed), opening_sigma)
     if fatal or not isinstance(mechanism, Private):
-        never = np.broadcast_to(math.inf, settings.rounds)
-        note = _note("No guarantee", fatal)
-        return mechanism, Guarantee(mechanism.sigma, delta, math.inf, math.inf, "none", note, never)
+        never, note = np.broadcast_to(math.inf, settings.rounds), _note("No guarantee", fatal)
+        void = Guarantee(mechanism.sigma, delta, math.inf, math.inf, "none", note, never)
+        return PrivacyPlan(mechanism, void, opening)
 
+    exposures = mechanism.exposures(sizes)
     if target := settings.epsilon or settings.epsilon_patient:
         for_patient = settings.epsilon is None
-        mechanism, ledger, turns = mechanism.calibrated(
-            target, sizes, delta, for_patient=for_patient
+        sigmas, ledger = calibrate_each(
+            target, exposures.distinct, delta, for_patient, opening_sigma
         )
+        mechanism = mechanism.with_sigmas(sigmas, exposures.of_client)
     else:
-        ledger, turns = mechanism.account(sizes, delta)
-    return mechanism, Guarantee(
+        ledger = Ledger.at_sigma(mechanism.sigma, exposures.distinct, delta, opening_sigma)
+    guarantee = Guarantee(
         sigma=mechanism.sigma,
         delta=delta,
         epsilon=ledger.epsilon(replace=False),
         epsilon_patient=math.inf if found else ledger.epsilon(replace=True),
         unit="patient" if data.by_patient and mechanism.by_patient else mechanism.unit,
         note=_note("No guarantee for a patient", found),
-        epsilon_by_round=ledger.epsilon_by_round(turns),
+        epsilon_by_round=ledger.epsilon_by_round(exposures.turns),
         ledger=ledger,
         accounting=_accounting(mechanism, ledger),
     )
+    return PrivacyPlan(mechanism, guarantee, opening)
 
 
-def _build(settings: Settings, clients: int, key: bytes, seed: int, traits: Traits) -> Mechanism:
+def update_noise(settings: Settings, sizes: Integers, real_patients: int) -> float:
+    """About the deviation of the noise in each coordinate of a round's mean update."""
+    mechanism = _build(settings, sizes, b"", 0, Traits())
+    if settings.sigma == 0 or not isinstance(mechanism, Private):
+        return 0.0
+    delta = _delta(settings, sizes, real_patients)
+    exposure = min(mechanism.exposures(sizes).distinct)  # that of the largest client
+    # Sampling at a rate divides the sum by it, and lowers the σ that an ε needs by about as much.
+    sigma = math.sqrt(exposure.steps) / _separation(settings, exposure, delta)
+    deviation = sigma * mechanism.unit_clip * mechanism.noise_factor(sizes)
+    if mechanism.by_patient:  # The noise is then added to gradients, at each step.
+        deviation *= settings.client_lr * math.sqrt(exposure.steps_a_round)
+    return deviation
+
+
+def _delta(settings: Settings, sizes: Integers, real_patients: int) -> float:
+    return settings.delta or min(1e-5, 0.1 / max(real_patients, int(sizes.sum())))
+
+
+def _separation(settings: Settings, exposure: Exposure, delta: float) -> float:
+    """The run's budget, as one unit's influence over the noise of one equally private Gaussian."""
+    if settings.sigma:
+        return exposure.rate * math.sqrt(exposure.steps) / settings.sigma
+    target = settings.epsilon or settings.epsilon_patient
+    return 1 / calibrate(target, 1.0, 1, delta, settings.epsilon is None)
+
+
+def _opening_sigma(
+    mechanism: Mechanism, settings: Settings, sizes: Integers, delta: float
+) -> float:
+    """The prevalence gets a fiftieth of the budget, or up to a fifth where it would be noisy."""
+    if settings.sigma == 0 or not isinstance(mechanism, Private):
+        return 0.0
+    budget = max(_separation(settings, each, delta) for each in mechanism.exposures(sizes).distinct)
+    everyone = mechanism.for_opening(_opening_schedule(mechanism.schedule, 0), 1.0)
+    share, whole = 0.0, budget
+    for _ in range(4):
+        # A given σ is all for the rounds, so the whole budget grows with the share.
+        whole = budget / math.sqrt(1 - share) if settings.sigma else budget
+        error = OPENING_CLIP * everyone.noise_factor(sizes) / whole  # if it had the whole budget
+        share = min(max(10 * error, 0.02), 0.2)
+    return 1 / (whole * math.sqrt(share))
+
+
+def _opening_schedule(schedule: Schedule, seed: int) -> Schedule:
+    """Every client is asked, up to a number that is plenty for one mean."""
+    rate = min(1.0, max(schedule.rate, OPENING_CLIENTS / schedule.clients))
+    return Schedule(public_key(seed), schedule.clients, rate, 0)
+
+
+def _build(settings: Settings, sizes: Integers, key: bytes, seed: int, traits: Traits) -> Mechanism:
     """The mechanism, with σ at 0 if it is still to be calibrated."""
-    rate, kind = participation(settings, clients), mechanism_class(settings)
-    schedule = Schedule(public_key(seed), clients, rate, settings.rounds, settings.client_dropout)
+    clients, kind = len(sizes), mechanism_class(settings)
+    rate = participation(settings, clients)
+    plain = Mechanism(
+        schedule=Schedule(
+            public_key(seed), clients, rate, settings.rounds, settings.client_dropout
+        ),
+        weighting=Weighting.named(settings.weighting, sizes),
+        key=key,
+    )
     if not issubclass(kind, Private):
-        return Mechanism(schedule=schedule, key=key)
+        return plain
     if settings.clip is None:
         raise InputError("clip = none, but noise is scaled by the clip.\nSet clip to a number.")
     for use, reason in kind.refused.items():
@@ -89,7 +163,7 @@ def _build(settings: Settings, clients: int, key: bytes, seed: int, traits: Trai
                 f"{settings.strategy} {use.value}, which mechanism = {settings.mechanism} cannot "
                 f"run: {reason}.\nUse mechanism = {others}, or another strategy."
             )
-    return kind.create(settings, traits, schedule, key)
+    return kind.create(settings, traits, plain, sizes)
 
 
 def _breaches(
@@ -108,7 +182,11 @@ def _accounting(mechanism: Private, ledger: Ledger) -> str:
         method = "ε is an upper bound from privacy loss distributions (Google's dp-accounting)"
     else:
         method = "ε is exact for the composed Gaussian mechanism (Balle and Wang 2018)"
-    return f"{method}{mechanism.accounting_scope()}."
+    opening = (
+        " It includes one release of the prevalence, from which the intercept started, with "
+        f"σ = {ledger.opening:.4g} on a bound of {OPENING_CLIP:g}."
+    )
+    return f"{method}{mechanism.accounting_scope()}." + opening * (ledger.opening < math.inf)
 
 
 def _refuse(name: str, asked: float | None, found: list[Breach]) -> None:

@@ -1,4 +1,4 @@
-"""Who takes part in a round, and how a client samples its patients under DP-SGD."""
+"""Who takes part in a round, with what weight, and how a client samples its patients."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -58,6 +58,22 @@ class Schedule:
             counts[cohort] += 1
             most[index] = counts[cohort].max(initial=0)
         return counts, np.maximum.accumulate(most)
+
+
+@dataclass(frozen=True)
+class Weighting:
+    """A client's weight in the mean is its number of patients, up to `cap`."""
+
+    cap: int
+    total: int
+
+    @classmethod
+    def named(cls, name: str, sizes: Integers) -> "Weighting":
+        cap = int({"rows": sizes.max(), "equal": 1, "capped": sizes.mean()}[name])
+        return cls(cap, int(np.minimum(sizes, cap).sum()))
+
+    def of(self, sizes: Integers) -> Integers:
+        return np.minimum(sizes, self.cap)
 
 
 @dataclass(frozen=True)

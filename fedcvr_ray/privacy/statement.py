@@ -56,7 +56,12 @@ def _training(row: Mapping[str, Any]) -> str:
     else:
         bound = f"L2 norm C = {row['clip']:g}"
     noise = f"Gaussian noise of deviation σC (σ = {row['sigma']:.5g})"
-    return f"{opening} {MECHANISMS[row['mechanism']].describe(row, bound, noise)}"
+    sentences = [opening, MECHANISMS[row["mechanism"]].describe(row, bound, noise)]
+    if row.get("bound") == "inputs":
+        sentences.append("Before clipping, rows were weighted down by the norm of their inputs.")
+    if share := row.get("average_last"):
+        sentences.append(f"The model is the mean of the last {share:.0%} of the rounds' weights.")
+    return " ".join(sentences)
 
 
 def _guarantee(row: Mapping[str, Any]) -> str:

@@ -35,6 +35,7 @@ COLUMN_TYPES = (
     | dict.fromkeys(
         [
             "diverged_round",
+            "rounds_withheld",
             "test_rows",
             "test_positives",
             "test_patients",

@@ -32,7 +32,7 @@ Mask = NDArray[np.bool_]
 _ABOUT_THE_RUN = (
     "run_id", "arm", "cell", "searched", "search_edge", "own_settings", "adaptive_clip", "status",
     "error", "diverged_round", "privacy_target", "privacy_unit", "privacy_note", "bytes_sent",
-    "privacy_accounting", "personal_models",
+    "privacy_accounting", "personal_models", "rounds_withheld",
     "weights_sha256", "train_seconds",
 )  # fmt: skip
 _ABOUT_A_ROUND = ("round", "epsilon", "update_norm", "bytes_sent")

@@ -11,6 +11,7 @@ from fedcvr_ray.errors import InputError
 from fedcvr_ray.settings import DECLARED, STRATEGY_SETTINGS, Settings
 from fedcvr_ray.strategies.checked import CheckedStrategy
 from fedcvr_ray.strategies.members import check_members
+from fedcvr_ray.strategies.rates import rate_rule
 from fedcvr_ray.strategies.traits import Traits, try_out
 from fedcvr_ray.usercode.definition import UserCode, definition_of
 
@@ -51,6 +52,10 @@ class StrategyChoice:
     @property
     def run_defaults(self) -> Mapping[str, Any]:
         return getattr(self.definition, "run_defaults", {})
+
+    @property
+    def has_rate_rule(self) -> bool:
+        return "server_lr" in self.defaults and rate_rule(self.definition) is not None
 
     def values(self, settings: Settings) -> dict[str, Any]:
         """The constructor's arguments in a run."""

@@ -173,22 +173,6 @@ BUILT_IN: dict[str, type[Strategy]] = {
     "fedcvr": FedCVR,
 }
 
-PRIVATE_SERVER_LR: dict[type[Strategy], dict[str, float]] = {
-    FedAvg: {"central": 5.0, "record": 2.0},
-    FedAvgM: {"record": 0.2},
-    FedAdagrad: {"central": 0.1, "record": 0.1},
-    FedAdam: {"central": 0.02},
-}
-"""By mechanism, for each class that declares a `server_lr` which does not suit it."""
-
-
-def private_server_lr(definition: Any) -> dict[str, float]:
-    """A subclass takes its parent's rates, unless it declares a rate of its own."""
-    for each in getattr(definition, "__mro__", ()):
-        if each in PRIVATE_SERVER_LR or "server_lr" in vars(each):
-            return PRIVATE_SERVER_LR.get(each, {})
-    return {}
-
 
 def equals_fedavg(strategy: str, *, one_step: bool, plain_mean_of_all: bool) -> bool:
     """Whether a built-in strategy only repeats FedAvg's run.

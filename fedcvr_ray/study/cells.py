@@ -3,11 +3,11 @@
 import hashlib
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import product
-from typing import Any
+from typing import Any, Protocol
 
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.settings import BASELINES, Settings, declared_with
@@ -62,8 +62,15 @@ def located(place: str) -> Iterator[None]:
         raise type(error)(f"{place}: {error}") from None
 
 
-def expand(study: Study, site_names: Callable[[Settings], Sequence[str]]) -> Expansion:
-    """`site_names` is asked only for `holdout = "each"`."""
+class Data(Protocol):
+    """What only the data can tell. It is asked only for `holdout = "each"` and built-in grids."""
+
+    def site_names(self, settings: Settings) -> Sequence[str]: ...
+
+    def completed(self, settings: Settings) -> Settings: ...
+
+
+def expand(study: Study, data: Data) -> Expansion:
     levels = study.levels()
     _check_size(sum(map(_most_runs, levels)), study.top.place)
     cells: dict[str, Cell] = {}
@@ -73,9 +80,9 @@ def expand(study: Study, site_names: Callable[[Settings], Sequence[str]]) -> Exp
                 given = dict(zip(level.values, combination, strict=True))
                 folds = [given.get("holdout")]
                 if folds == ["each"]:
-                    folds = list(site_names(resolve(given, study.sources)))
+                    folds = list(data.site_names(resolve(given, study.sources)))
                 for fold in folds:
-                    _add(cells, level, _replicate(given | {"holdout": fold}, level, study))
+                    _add(cells, level, _replicate(given | {"holdout": fold}, level, study, data))
             _check_equal_effort([cell for cell in cells.values() if cell.arm == level.name])
     runs = sum(len(each.candidates) for cell in cells.values() for each in cell.replicates.values())
     _check_size(runs, study.top.place)
@@ -95,12 +102,12 @@ def _check_size(runs: int, place: str) -> None:
         )
 
 
-def _replicate(given: Mapping[str, Any], level: Level, study: Study) -> Replicate:
+def _replicate(given: Mapping[str, Any], level: Level, study: Study, data: Data) -> Replicate:
     plain = resolve(given, study.sources)
     if not level.search:
         return Replicate([plain], [])
     grids = {
-        name: _built_in_grid(name, plain) if values == GRID else values
+        name: _built_in_grid(name, data.completed(plain)) if values == GRID else values
         for name, values in level.search.items()
     }
     resolved = [

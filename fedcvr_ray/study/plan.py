@@ -45,7 +45,7 @@ class StudyPlan:
     def __init__(self, study: Study, store: Store, secret: bytes) -> None:
         self.study, self.store = study, store
         self.planner = Planner(study.sources, secret)
-        self.expansion = expand(study, self.planner.site_names)
+        self.expansion = expand(study, self.planner)
         self._planned: dict[str, Run] = {}
         self.slots = [
             self._slot(cell, replicate)

@@ -14,9 +14,16 @@ from fedcvr_ray.datasets.loading import load_dataset
 from fedcvr_ray.datasets.sites import Dataset
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.privacy.conditions import DataFacts
-from fedcvr_ray.privacy.mechanisms.base import Mechanism
-from fedcvr_ray.privacy.planning import mechanism_class, participation, plan_privacy, public_key
+from fedcvr_ray.privacy.mechanisms.base import INPUT_BOUND, Mechanism, Private
+from fedcvr_ray.privacy.planning import (
+    mechanism_class,
+    participation,
+    plan_privacy,
+    public_key,
+    update_noise,
+)
 from fedcvr_ray.settings import Settings
+from fedcvr_ray.strategies.rates import RateFacts, rate_rule
 from fedcvr_ray.strategies.recipes import equals_fedavg
 from fedcvr_ray.strategies.traits import Traits, Use
 from fedcvr_ray.streams import derive_key
@@ -72,7 +79,7 @@ class Planner:
         dataset = self.dataset(settings)
         layout = plan_layout(dataset, settings, validating)
         benchmark = dataset.public if settings.benchmark_data is None else settings.benchmark_data
-        settings = replace(settings, clients=layout.clients, benchmark_data=benchmark)
+        settings = replace(self._completed(settings, layout), benchmark_data=benchmark)
         asked = settings
         if _repeats_fedavg(settings, layout):
             settings = replace(settings, strategy="fedavg", mu=None)
@@ -96,6 +103,32 @@ class Planner:
         run_id = hashlib.sha256(description.encode() + derive_key(key, "run id")).hexdigest()[:16]
         return Identity(run_id, settings, validating, layout, key, asked)
 
+    def completed(self, settings: Settings) -> Settings:
+        """With the defaults that follow from the data's size."""
+        return self._completed(settings, plan_layout(self.dataset(settings), settings, False))
+
+    def _completed(self, settings: Settings, layout: Layout) -> Settings:
+        settings = replace(settings, clients=layout.clients)
+        strategy, kind = self.sources.strategy(settings.strategy), mechanism_class(settings)
+        by_rule = strategy is not None and settings.server_lr is None and strategy.has_rate_rule
+        if settings.clip != "auto" and not by_rule:
+            return settings
+        sizes, inputs = layout.sizes, len(self.dataset(settings).feature_names) + 1
+        steps = float(LocalPlan.from_settings(settings).steps(sizes.max()))
+        if settings.clip == "auto" and issubclass(kind, Private):
+            settings = replace(settings, clip=_rounded(kind.auto_clip(settings, sizes, steps)))
+        if strategy and by_rule and (rule := rate_rule(strategy.definition)):
+            weights = self._model(settings).trainable
+            # The loss curves by at most a quarter of the inputs' norm times their weighted norm.
+            norm = math.sqrt(inputs)
+            if settings.bound == "inputs":
+                norm = min(norm, float(settings.clip or 0) if kind.by_patient else INPUT_BOUND)
+            stable = 4 / (norm * settings.client_lr * steps) / (1 if weights == inputs else 2)
+            noise = update_noise(settings, sizes, int(layout.site_patients.sum()))
+            facts = RateFacts(settings.rounds, inputs, weights, noise, stable)
+            settings = replace(settings, server_lr=_rounded(rule(facts)))
+        return settings
+
     def plan(self, identity: Identity) -> Run:
         run_id, settings, validating, layout, key, _ = identity
         dataset, traits = self.dataset(settings), self._traits(settings, layout)
@@ -106,7 +139,7 @@ class Planner:
             patient_at_two_sites=any(site.also_elsewhere is not None for site in dataset.sites),
             repeating_identifier=dataset.repeating_identifier,
         )
-        mechanism, guarantee = plan_privacy(
+        mechanism, guarantee, opening = plan_privacy(
             settings, layout.sizes, key, layout.seed, facts, traits, int(layout.site_patients.sum())
         )
         _check_pairing(settings, traits, mechanism, facts)
@@ -122,6 +155,7 @@ class Planner:
             traits=traits,
             plan=replace(self._local_plan(settings), seed=layout.seed),
             mechanism=mechanism,
+            opening=opening,
             guarantee=guarantee,
             unused=frozenset(unused_settings(settings.flat())),
         )
@@ -180,10 +214,16 @@ class Planner:
         )
 
 
+def _rounded(value: float) -> float:
+    return float(f"{value:.3g}")
+
+
 def _check_pairing(
     settings: Settings, traits: Traits, mechanism: Mechanism, facts: DataFacts
 ) -> None:
-    if settings.measure_snr and (mechanism.noises_messages or Use.SINGLE_UPDATES in traits.uses):
+    if settings.measure_snr and (
+        mechanism.by_patient or mechanism.noises_messages or Use.SINGLE_UPDATES in traits.uses
+    ):
         raise InputError(
             f"measure_snr needs the mean update before its noise, which {settings.strategy} never "
             f"has under mechanism = {settings.mechanism}. Use local or central, with a strategy "
@@ -210,5 +250,7 @@ def _repeats_fedavg(settings: Settings, layout: Layout) -> bool:
         plain_mean_of_all=participation(settings, layout.clients) == 1
         and not settings.client_dropout
         and settings.client_optimizer == "sgd"
-        and (kind.by_patient or settings.clip is None),
+        and (
+            not issubclass(kind, Private) or (kind.by_patient and Use.CLIENT_STATE in kind.allowed)
+        ),
     )

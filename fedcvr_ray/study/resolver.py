@@ -13,10 +13,10 @@ from fedcvr_ray.settings import (
     Settings,
     declared_with,
     is_built_in_model,
+    is_linear_model,
 )
 from fedcvr_ray.strategies.choice import StrategyChoice
-from fedcvr_ray.strategies.recipes import private_server_lr
-from fedcvr_ray.study.defaults import BY_MECHANISM, BY_SITES, GENERAL
+from fedcvr_ray.study.defaults import BY_MECHANISM, BY_SITES, GENERAL, PRIVATE_LINEAR
 from fedcvr_ray.study.sources import Sources
 from fedcvr_ray.study.study import rivals
 from fedcvr_ray.study.values import checked
@@ -38,15 +38,18 @@ def resolve(given: Mapping[str, Any], sources: Sources) -> Settings:
     choice = sources.strategy(strategy)
     mechanism = chosen.get("mechanism", GENERAL["mechanism"]) if choice else GENERAL["mechanism"]
     by_mechanism = dict(BY_MECHANISM[mechanism])
-    rates = private_server_lr(choice.definition) if choice and own == choice.defaults else {}
-    if mechanism in rates:
-        by_mechanism["server_lr"] = rates[mechanism]
     model = chosen.get("model", by_mechanism.get("model", GENERAL["model"]))
     of_model = {n: v for n, v in sources.defaults("model", model).items() if n not in own}
-    for name in _NULLABLE_DEFAULTS & (given.keys() - chosen.keys()):
-        by_mechanism.pop(name, None)
+    if by_mechanism and is_linear_model(model):
+        by_mechanism |= PRIVATE_LINEAR
+    if by_mechanism and choice and choice.has_rate_rule and own == choice.defaults:
+        by_mechanism["server_lr"] = None  # The planner works it out, once it knows the data's size.
+    unset = _NULLABLE_DEFAULTS & (given.keys() - chosen.keys())
+    if unset or "local_epochs" in chosen:  # The user wants batches, so they are not whole clients.
+        unset |= {"batch_size"}
     if "batch_size" in chosen:
-        by_mechanism.pop("sampling_rate", None)
+        unset |= {"sampling_rate"}
+    by_mechanism = {name: value for name, value in by_mechanism.items() if name not in unset}
 
     values = dict(GENERAL)
     by_sites = BY_SITES.get(chosen.get("sites", ""), {})
@@ -58,6 +61,8 @@ def resolve(given: Mapping[str, Any], sources: Sources) -> Settings:
         values["clients"] = None
     if not is_built_in_model(model) and "dropout" not in of_model:
         values["dropout"] = None
+    if choice is None and values["init"] == "prevalence":
+        values["init"] = GENERAL["init"]  # A baseline has no opening round.
     if values["split_seed"] is None:
         values["split_seed"] = values["seed"]
     unused = unused_settings(values) | (set(STRATEGY_SETTINGS) - own.keys())
@@ -86,10 +91,10 @@ def unused_settings(values: Mapping[str, Any]) -> set[str]:
         (strategy in ("pooled-logistic", "pooled-boosting", "site-prevalence"), _TRAINED),
         (values["sites"] != "synthetic", ["heterogeneity"]),
         (values["partition"] not in ("label", "quantity"), ["alpha"]),
-        (model == "logistic", ["dropout"]),
+        (is_linear_model(model), ["dropout"]),
         (not is_built_in_model(model), ["init"]),
         (noisy, ["clip_without_noise"]),
-        (not clipped, ["clip"]),
+        (not clipped, ["clip", "bound"]),
         (True, _OF_MECHANISMS - set(own)),
         ("sampling_rate" in own and values["sampling_rate"] is not None, ["batch_size"]),
     ]
@@ -111,7 +116,7 @@ def _check_privacy_choice(chosen: Mapping[str, Any]) -> None:
     if noise and noise != ["sigma"] and "mechanism" not in chosen:
         raise InputError(
             f"{noise[0]} is set, but what it protects depends on the mechanism. Add mechanism = "
-            "record (a patient's row), central or local (a client)."
+            "secure or record (a patient), central or local (a client)."
         )
     if "mechanism" in chosen and not noise:
         raise InputError(

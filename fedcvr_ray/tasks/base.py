@@ -22,6 +22,9 @@ class Task(Protocol):
     def plan(self, settings: Settings, loss: OwnLoss | None) -> LocalPlan:
         """How clients train, with this task's loss unless the strategy has its own."""
 
+    def first_intercept(self, mean_label: float, settings: Settings) -> float:
+        """The output from which a model starts, given a noised estimate of the mean label."""
+
     def evaluator(
         self, dataset: Dataset, settings: Settings, model: Model, validating: bool
     ) -> "Evaluator":

@@ -1,5 +1,6 @@
 """An event that happens or not: one logit, cross-entropy, and metrics of the predicted risks."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,11 @@ class Binary:
         if loss is None:
             return plan
         return replace(plan, loss_table=tabulate(loss, settings.positive_weight, settings.strategy))
+
+    def first_intercept(self, mean_label: float, settings: Settings) -> float:
+        """A model that tells patients apart needs an intercept beyond the prevalence's logit."""
+        prevalence = min(max(mean_label, 0.02), 0.98)
+        return 1.1 * math.log(prevalence / (1 - prevalence)) + math.log(settings.positive_weight)
 
     def evaluator(
         self, dataset: Dataset, settings: Settings, model: Model, validating: bool

@@ -75,6 +75,8 @@ class DenseModel:
         for layer in self.layers(weights):
             bound = np.sqrt(6 / sum(layer[:-1].shape))
             layer[:-1] = generator.uniform(-bound, bound, layer[:-1].shape)
+        if self.init == "prevalence":  # The opening round then sets the last bias.
+            self.layers(weights)[-1][:] = 0
         return weights
 
     def state_dict(self, weights: Floats) -> dict[str, NDArray[Any]]:

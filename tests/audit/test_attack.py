@@ -21,6 +21,8 @@ CASES = {
     "central": {"mechanism": "central", "rounds": 20},
     "central, sampled": {"mechanism": "central", "participation": 0.1},
     "central, adaptive": {"mechanism": "central", "participation": 0.1, "clip": "adaptive"},
+    "secure": {"mechanism": "secure", "rounds": 10},
+    "secure, dropouts": {"mechanism": "secure", "rounds": 10, "client_dropout": 0.2},
     "record": {"mechanism": "record"},
     "record, small clip": {"mechanism": "record", "clip": 0.001},
     "record, epochs": {"mechanism": "record", "batch_size": 32, "local_epochs": 1, "rounds": 25},
@@ -73,7 +75,7 @@ def test_missing_clipping_is_caught(case, monkeypatch):
 
 @each_case
 def test_the_same_noise_each_round_is_caught_by_the_differences(case, monkeypatch):
-    change_argument(monkeypatch, Local, "protect", 2, 1)
+    change_argument(monkeypatch, Local, "protect", 3, 1)
     for mechanism in (Local, Central):
         change_argument(monkeypatch, mechanism, "release", 2, 1)
     change_argument(monkeypatch, KernelTrainer, "train", 3, 1)
@@ -94,7 +96,7 @@ def test_the_command_reports_each_setting_and_fails_on_a_fault(capsys, monkeypat
 @pytest.mark.parametrize("mechanism", MECHANISMS)
 def test_the_command_fails_once_a_run_has_lost_its_noise(mechanism, monkeypatch, capsys):
     """The fault is shown to be on an ordinary run's path, by that run's weights."""
-    given = {"mechanism": mechanism, "rounds": 5, "clip": 1, "model": "logistic"}
+    given = {"mechanism": mechanism, "rounds": 5, "clip": 1, "model": "logistic", "init": "xavier"}
     kind, original = MECHANISMS[mechanism], MECHANISMS[mechanism].private_steps
     monkeypatch.setattr(kind, "release", Mechanism.release)
     if kind.by_patient:

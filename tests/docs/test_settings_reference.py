@@ -12,10 +12,10 @@ from fedcvr_ray.study.values import described
 
 PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
 MARKER = "<!-- The rest of this page is written by tests/docs/test_settings_reference.py -->\n"
-MECHANISMS = ("local", "central", "record")
+MECHANISMS = ("local", "central", "record", "secure")
 BY_MECHANISM = (
-    "client_optimizer", "client_lr", "local_epochs", "local_steps", "dropout", "clip",
-    "sampling_rate", "weighting",
+    "model", "init", "client_optimizer", "client_lr", "local_epochs", "local_steps", "batch_size",
+    "dropout", "clip", "bound", "sampling_rate", "weighting", "average_last",
 )  # fmt: skip
 
 
@@ -45,13 +45,12 @@ def reference():
 
     rows = [[f"`{name}`", *(default(name, each) for each in MECHANISMS)] for name in BY_MECHANISM]
     text += table("Defaults by mechanism", ["Setting", *MECHANISMS], rows)
-    others = ("beta1", "beta2", "tau", "mu", "client_optimizer", "client_lr")
+    others = ("server_lr", "beta1", "beta2", "tau", "mu", "client_optimizer", "client_lr")
     rows = [
-        [f"`{strategy}`", " / ".join(str(default("server_lr", m, strategy)) for m in MECHANISMS)]
-        + [default(name, "local", strategy) for name in others]
+        [f"`{strategy}`", *(default(name, "local", strategy) for name in others)]
         for strategy in BUILT_IN
     ]
-    header = ["Strategy", f"`server_lr` ({' / '.join(MECHANISMS)})", *(f"`{n}`" for n in others)]
+    header = ["Strategy", *(f"`{name}`" for name in others)]
     return text + table("Defaults by strategy", header, rows)
 
 

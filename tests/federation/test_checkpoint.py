@@ -42,7 +42,7 @@ class StateOfAnotherKind:
 
 def after_three_rounds(plan):
     batch = plan.batch(actors=3)
-    for _ in range(3):
+    for _ in range(3 + bool(plan.runs[0].opening)):
         assert batch.advance(0) == []
     return batch.checkpoints()
 
@@ -53,6 +53,7 @@ def after_three_rounds(plan):
         {"strategy": "fedcvr", "sigma": 1, "measure_snr": True},
         {"strategy": "scaffold", "participation": 0.6},
         {"strategy": "fedavgm", "mechanism": "central", "sigma": 1, "clip": "adaptive"},
+        {"mechanism": "secure", "sigma": 1, "average_last": 0.8},
         {"strategy": NestedState},
     ],
 )

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from scipy.special import expit
 
 import fedcvr_ray
 from fedcvr_ray.datasets.held_out import held_out
@@ -23,9 +24,11 @@ features = { age = { centre = 60, scale = 10 }, a = {}, b = {}, c = {} }
 ONE_STEP = {
     "strategy": "fedavg", "server_lr": 1, "rounds": 1, "local_steps": 1, "client_optimizer": "sgd",
     "client_lr": 1, "model": "mlp-8", "dropout": 0.3, "clip": 0.05, "sigma": 1,
+    "average_last": 0,
 }  # fmt: skip
 PARTITIONS = ("iid", "quantity", "label", "feature")
-MECHANISMS = ("local", "central", "record")
+BY_PATIENT = ("record", "secure")
+MECHANISMS = ("local", "central", "record", "secure")
 
 
 def visits_of(random, patients, hospitals, counts):
@@ -87,7 +90,7 @@ def test_the_clipped_sum_moves_by_at_most_the_sensitivity(
     ):
         chosen = ONE_STEP | {"mechanism": mechanism, "partition": partition, "split": split}
         chosen |= {"clients": clients, "seed": seed % 1000, "weighting": "equal"}
-        if mechanism == "record":
+        if mechanism in BY_PATIENT:
             chosen |= {"sampling_rate": 0.9, "weighting": "rows"}
         plans = [planned(**chosen, **data(file, by_patient)) for file in files]
         before, after = (plan.runs[0] for plan in plans)
@@ -99,10 +102,29 @@ def test_the_clipped_sum_moves_by_at_most_the_sensitivity(
             assert getattr(before.guarantee, name) == getattr(after.guarantee, name)
         np.testing.assert_array_equal(before.layout.sizes, after.layout.sizes)
         first, second = (plan.records()[0].weights for plan in plans)
-        denominator = 0.9 * before.layout.sizes.sum() if mechanism == "record" else clients
+        denominator = 0.9 * before.layout.sizes.sum() if mechanism in BY_PATIENT else clients
         largest = max(largest, np.linalg.norm(first - second) * denominator)
-    assert stated == (6 if mechanism == "record" else 10)
+    assert stated == (6 if mechanism in BY_PATIENT else 10)
     assert largest <= 2 * ONE_STEP["clip"] * 1.001
+
+
+@pytest.mark.parametrize("mechanism", MECHANISMS)
+@pytest.mark.parametrize("seed", range(3))
+def test_one_patient_moves_the_prevalence_by_one_bounded_term(
+    planned, data, monkeypatch, mechanism, seed
+):
+    monkeypatch.setattr(planner, "derive_key", lambda *_: bytes(16))
+    random = np.random.default_rng(seed)
+    rows = cohort(random, 5)
+    chosen = {"mechanism": mechanism, "sigma": 1, "model": "logistic", "init": "prevalence"}
+    chosen |= {"rounds": 1, "server_lr": 1e-12, "clients": 24, "local_steps": 1}
+    plans = [planned(**chosen, **data(file)) for file in (rows, neighbour(random, rows, True))]
+    first, second = (expit(plan.records()[0].weights[-1] / 1.1) for plan in plans)
+    sizes = plans[0].runs[0].layout.sizes
+    assert (
+        abs(first - second) <= 1.001 * (1 if mechanism in BY_PATIENT else sizes.max()) / sizes.sum()
+    )
+    assert first == pytest.approx(rows["event"].mean(), abs=0.45)
 
 
 @pytest.mark.parametrize("mechanism", MECHANISMS)
@@ -110,7 +132,7 @@ def test_a_calibrated_sigma_reads_only_the_roster(planned, data, mechanism):
     random = np.random.default_rng(1)
     rows = cohort(random, 5)
     chosen = {"mechanism": mechanism, "epsilon_patient": 2, "rounds": 5, "participation": 0.5}
-    chosen |= {"batch_size": 60, "local_epochs": 1}
+    chosen |= {"batch_size": 60, "local_steps": 1}
     guarantees = [
         planned(**chosen, **data(file)).runs[0].guarantee
         for file in (rows, neighbour(random, rows, True))

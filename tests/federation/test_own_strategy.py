@@ -192,19 +192,22 @@ def test_under_local_a_rule_sees_each_clients_own_noise(planned):
     [
         ("Dynamic", "local central record"),
         ("TopK", "local central record"),
-        ("Focal", "local central record"),
+        ("Focal", "local central record secure"),
         ("Median", "local record"),
         ("Ditto", "record"),
     ],
 )
-@pytest.mark.parametrize("mechanism", ["local", "central", "record"])
+@pytest.mark.parametrize("mechanism", ["local", "central", "record", "secure"])
 def test_the_manuals_table_of_guarantees(manual, name, holds_under, mechanism):
     given = QUICK | {"strategy": manual(name), "mechanism": mechanism, "epsilon": 2}
+    given["local_steps"] = 1
     if mechanism in holds_under:
         row = fedcvr_ray.run(**given).runs.iloc[0]
         assert row["status"] == "ok" and 1.99 < row["epsilon"] <= 2
     else:
-        with pytest.raises(InputError, match=r"single updates carry none|personal models"):
+        with pytest.raises(
+            InputError, match=r"single updates carry none|personal models|only their sum"
+        ):
             fedcvr_ray.run(**given)
 
 
@@ -225,7 +228,7 @@ class Twice(FedAvg):
 
 
 def test_under_record_each_pass_is_charged_and_has_its_own_noise(planned):
-    given = {"mechanism": "record", "sigma": 9, "sampling_rate": 1, "model": "logistic"}
+    given = {"mechanism": "record", "sigma": 9, "init": "xavier"}
     twice = planned(**given, strategy=Twice, rounds=4)
     longer = planned(**given, strategy="fedavg", rounds=8)
     assert twice.runs[0].guarantee.epsilon == longer.runs[0].guarantee.epsilon
@@ -236,6 +239,7 @@ def test_under_record_each_pass_is_charged_and_has_its_own_noise(planned):
 
 def test_under_central_client_state_forgoes_amplification(planned, manual):
     given = {"mechanism": "central", "sigma": 3, "participation": 0.2, "clients": 50}
+    given |= {"init": "xavier"}
     stateful, plain = (planned(**given, strategy=s).runs[0] for s in (manual("TopK"), "fedavg"))
     as_local = planned(**given | {"mechanism": "local"}).runs[0]
     assert stateful.guarantee.epsilon == as_local.guarantee.epsilon > 2 * plain.guarantee.epsilon

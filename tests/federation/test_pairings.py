@@ -61,14 +61,16 @@ def drawn_settings(draw):
     return draw(st.fixed_dictionaries(kinds)) | draw(NOISE)
 
 
-def gaussian_epsilon(sigma, rate, steps, delta, replaced):
+def gaussian_epsilon(sigma, rate, steps, delta, replaced, opening):
     if rate == 1:
-        return get_epsilon_gaussian(sigma / (1 + replaced) / math.sqrt(steps), delta)
+        together = (steps / sigma**2 + 1 / opening**2) ** -0.5
+        return get_epsilon_gaussian(together / (1 + replaced), delta)
     relation = NeighboringRelation["REPLACE_ONE" if replaced else "ADD_OR_REMOVE_ONE"]
-    one_step = from_gaussian_mechanism(
-        sigma, sampling_prob=rate, neighboring_relation=relation, value_discretization_interval=5e-4
-    )
-    return one_step.self_compose(steps).get_epsilon_for_delta(delta)
+    options = {"neighboring_relation": relation, "value_discretization_interval": 5e-4}
+    composed = from_gaussian_mechanism(sigma, sampling_prob=rate, **options).self_compose(steps)
+    if opening < math.inf:
+        composed = composed.compose(from_gaussian_mechanism(opening, **options))
+    return composed.get_epsilon_for_delta(delta)
 
 
 def independent_epsilon(run, row, replaced):
@@ -84,11 +86,17 @@ def independent_epsilon(run, row, replaced):
         exposures = {(row["sigma"], 1, max(turns.values()))}
     else:
         private = run.mechanism.private_steps(np.arange(clients), run.layout.sizes)
+        shares = math.sqrt(run.mechanism.honest) if row["mechanism"] == "secure" else 1
         exposures = {
-            (private.sigmas[k], private.rates[k], int(private.steps[k]) * max(1, turns.get(k, 0)))
+            (
+                shares * private.sigmas[k],
+                private.rates[k],
+                int(private.steps[k]) * max(1, turns.get(k, 0)),
+            )
             for k in range(clients)
         }
-    return max(gaussian_epsilon(*each, row["delta"], replaced) for each in exposures)
+    opening = run.opening.sigma if run.opening else math.inf
+    return max(gaussian_epsilon(*each, row["delta"], replaced, opening) for each in exposures)
 
 
 @settings(

@@ -36,7 +36,7 @@ def plan():
             data,
             SCAFFOLD if given.get("strategy") == "scaffold" else Traits(),
             real_patients=4125,
-        )
+        )[:2]
 
     return planned
 

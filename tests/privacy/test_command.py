@@ -18,8 +18,12 @@ def privacy(capsys):
     ("flags", "epsilon", "patient"),
     [
         ("--sigma 0.8", 130.58, 418.20),
-        ("--mechanism central --sigma 1.1 --participation 0.1", 5.913, 9.188),
-        ("--mechanism record --sigma 1 --sampling-rate 0.01 --local-steps 10", 1.828, 2.843),
+        ("--mechanism central --sigma 1.1 --participation 0.1 --init xavier", 5.913, 9.188),
+        (
+            "--mechanism record --sigma 1 --sampling-rate 0.01 --local-steps 10 --init xavier",
+            1.828,
+            2.843,
+        ),
     ],
 )
 def test_sigma_to_epsilon(privacy, flags, epsilon, patient):
@@ -64,3 +68,13 @@ def test_the_text_has_the_figures_and_the_paragraph(capsys):
 def test_what_cannot_be_had_exits_2(capsys, flags, reason):
     assert main(["privacy", *flags.split()]) == 2
     assert reason in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", ["secure", "central --clients 100", "record --sampling-rate 0.1"])
+def test_the_sigma_for_an_epsilon_gives_that_epsilon_back(capsys, flags):
+    def stated(*words):
+        assert main(["privacy", "--mechanism", *flags.split(), *map(str, words), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    sigma = stated("--epsilon-patient", 1)["sigma"]
+    assert stated("--sigma", sigma)["epsilon_patient"] == pytest.approx(1, rel=0.005)

@@ -20,7 +20,7 @@ PAIRINGS = [
     ({}, ALL, ALL),
     ({"partition": "label", "holdout": "cleveland", "positive_weight": 5}, ALL, ALL),
     ({"client_dropout": 0.3, "strategy": "fedprox", "threshold": "tuned"}, ALL, ALL),
-    ({"weighting": "rows"}, ("local", "record"), ("local", "record")),
+    ({"weighting": "capped", "average_last": 0.5, "init": "prevalence"}, ALL, ALL),
     ({"strategy": "scaffold"}, ("local", "record"), ("local", "record")),
     ({"preprocessing": "site"}, ("local", "central"), ("local", "central")),
     ({"preprocessing": "site", "whole_sites": False}, (), ()),

@@ -13,7 +13,7 @@ from fedcvr_ray.privacy.clipping import clip_updates
 from fedcvr_ray.privacy.mechanisms.base import CohortTotals
 
 SIZE = 100_000
-NOBODY = CohortTotals(0, 0.0, 0.0, 0, 2.5)
+NOBODY = CohortTotals(0, 0.0, 0.0, 0)
 
 
 def norms(rows):
@@ -35,7 +35,7 @@ def assert_independent_normals(draws, deviation):
 )
 def test_no_clipped_row_is_longer_than_the_clip(rows, clip):
     before = norms(rows)
-    clipped = clip_updates(rows, clip)
+    clipped = clip_updates(rows, np.full(3, clip))
     assert (norms(rows) <= clip).all()
     assert clipped == (np.isfinite(before) & (before > clip)).sum()
 
@@ -44,28 +44,28 @@ def test_clipping_follows_its_formula():
     rows = np.random.default_rng(0).normal(size=(200, 3009)).astype(np.float32)
     rows *= np.logspace(-4, 37, 200, dtype=np.float32)[:, None]
     expected = rows * np.minimum(1, 0.7 / norms(rows))[:, None]
-    clip_updates(rows, 0.7)
+    clip_updates(rows, np.full(200, 0.7))
     np.testing.assert_allclose(rows, expected, rtol=1e-6)
     assert norms(rows).max() <= 0.7
 
 
 @pytest.mark.parametrize("mechanism", ["local", "central", "record"])
 def test_zero_stays_zero_and_what_is_not_finite_becomes_zero(plan, mechanism):
-    protector, _ = plan(mechanism=mechanism, clip_without_noise=True)
+    protector, _ = plan([9] * 4, mechanism=mechanism, clip_without_noise=True)
     updates = np.array([[0, 0], [np.nan, 1], [1, -np.inf], [3, 4]], np.float32)
-    clipped = protector.protect(updates, np.arange(4), 1, protector.first_clip)
+    clipped = protector.protect(updates, np.arange(4), 1 + np.arange(4), 1, protector.first_clip)
     assert not updates[:3].any()
     assert (clipped, norms(updates)[3]) == pytest.approx(
         (0, 5) if mechanism == "record" else (1, 1)
     )
-    mean = protector.release(np.ones(2), CohortTotals(4, 4.0, 4.0, 1, 4.0), 1, 1.0)
+    mean = protector.release(np.ones(2), CohortTotals(4, 4.0, 4.0, 1), 1, 1.0)
     assert mean.update.tolist() == [0.25, 0.25]
 
 
 def test_without_a_mechanism_updates_pass_untouched(plan):
     mechanism, _ = plan(mechanism="record")
     updates = np.array([[np.inf, 9]], np.float32)
-    assert mechanism.protect(updates, np.arange(1), 1, mechanism.first_clip) == 0
+    assert mechanism.protect(updates, np.arange(1), 1 + np.arange(1), 1, mechanism.first_clip) == 0
     assert updates.tolist() == [[np.inf, 9]]
     assert mechanism.private_steps(np.arange(1), np.array([9])) is None
 
@@ -74,15 +74,15 @@ def test_each_client_and_round_has_noise_of_its_own(plan):
     mechanism, _ = plan(sigma=0.8, clip=2.0, strategy="scaffold")
     messages = np.zeros((2, 3, SIZE), np.float32)
     for index in range(2):
-        mechanism.protect(messages[index], np.arange(3), index + 1, 2.0)
+        mechanism.protect(messages[index], np.arange(3), 1 + np.arange(3), index + 1, 2.0)
     assert_independent_normals(messages.reshape(6, SIZE), 1.6)
-    assert not mechanism.release(np.zeros(4), CohortTotals(3, 3, 3, 0, 3), 1, 2.0).update.any()
+    assert not mechanism.release(np.zeros(4), CohortTotals(3, 3, 3, 0), 1, 2.0).update.any()
 
 
 def test_one_draw_has_the_clients_joint_effect(plan):
     mechanism, _ = plan(sigma=0.8)
     weights = np.array([3390, 242, 235])
-    cohort = CohortTotals(3, weights.sum(), (weights**2).sum(), 0, 9999.0)
+    cohort = CohortTotals(3, weights.sum(), (weights**2).sum(), 0)
     draws = [mechanism.release(np.zeros(SIZE), cohort, r, 2.0).update for r in (1, 2, 3)]
     assert_independent_normals(draws, 1.6 * np.linalg.norm(weights / weights.sum()))
     assert not mechanism.release(np.zeros(4), NOBODY, 1, 2.0).update.any()
@@ -93,12 +93,12 @@ def test_central_noises_an_empty_cohort_and_divides_by_the_expected_one(plan, cl
     mechanism, _ = plan(mechanism="central", sigma=3.0, participation=0.5, clip=clip)
     draws = [mechanism.release(np.zeros(SIZE), NOBODY, r, 2.0).update for r in (1, 2, 3)]
     assert_independent_normals(draws, 3 * 2 / 2.5 / math.sqrt(share))
-    assert mechanism.release(np.ones(1), CohortTotals(4, 4, 4, 0, 2.5), 1, 2.0).clean == 0.4
+    assert mechanism.release(np.ones(1), CohortTotals(4, 4, 4, 0), 1, 2.0).clean == 0.4
 
 
 def test_the_adaptive_count_gets_a_tenth_of_the_budget(plan):
     mechanism, guarantee = plan([4] * 1000, mechanism="central", sigma=3.0, clip="adaptive")
-    even = CohortTotals(1000, 1000, 1000, 500, 1000)
+    even = CohortTotals(1000, 1000, 1000, 500)
     clips = [mechanism.release(np.zeros(1), even, r, 1.0).next_clip for r in range(1, 3001)]
     count_deviation = np.std(np.log(clips)) / 0.2 * 1000
     assert (2 * count_deviation) ** -2 == pytest.approx(0.1 / 9, rel=0.1)
@@ -110,7 +110,7 @@ def test_the_adaptive_clip_finds_the_median(plan, median):
     mechanism, _ = plan([4] * 1000, mechanism="central", sigma=1.0, clip="adaptive")
     lengths, clip = median * np.logspace(-0.5, 0.5, 1000), mechanism.first_clip
     for round_number in range(1, 101):
-        cohort = CohortTotals(1000, 1000, 1000, (lengths > clip).sum(), 1000)
+        cohort = CohortTotals(1000, 1000, 1000, (lengths > clip).sum())
         clip = mechanism.release(np.zeros(1), cohort, round_number, clip).next_clip
     assert clip == pytest.approx(median, rel=0.05)
 

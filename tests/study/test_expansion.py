@@ -1,4 +1,5 @@
 import tomllib
+from types import SimpleNamespace
 
 import pytest
 
@@ -6,10 +7,12 @@ from fedcvr_ray import InputError
 from fedcvr_ray.study.cells import expand
 from fedcvr_ray.study.reading import study_from
 
+TWO_SITES = SimpleNamespace(site_names=lambda _: ["north", "south"], completed=lambda given: given)
+
 
 def cells_of(text, **flags):
     study = study_from(tomllib.loads(text), flags)
-    return expand(study, lambda _: ["north", "south"]).cells
+    return expand(study, TWO_SITES).cells
 
 
 def runs_of(text, **flags):
@@ -18,9 +21,9 @@ def runs_of(text, **flags):
 
 
 def test_the_default_study_has_72_runs_and_one_flag_makes_one():
-    cells = expand(study_from(None, {}), list).cells
+    cells = expand(study_from(None, {}), TWO_SITES).cells
     assert (len(cells), {len(cell.replicates) for cell in cells}) == (24, {3})
-    (cell,) = expand(study_from(None, {"clients": ["200"]}), list).cells
+    (cell,) = expand(study_from(None, {"clients": ["200"]}), TWO_SITES).cells
     assert len(cell.replicates) == 1
 
 
@@ -45,7 +48,7 @@ def test_flag_beats_arm_beats_file_beats_mechanism_beats_strategy():
     """
     (run,) = runs_of(text, batch_size=11)
     assert (run.batch_size, run.rounds, run.client_lr) == (11, 8, 0.5)
-    assert (run.weighting, run.client_optimizer) == ("equal", "sgd") and run.server_lr > 1
+    assert (run.weighting, run.client_optimizer) == ("capped", "sgd") and run.server_lr > 1
     assert runs_of('strategy = "fedadam"')[0].beta2 == 0.99
 
 

@@ -1,21 +1,34 @@
+"""With nothing set but a mechanism and an ε, a model is nearly as good as without privacy."""
+
 from functools import cache
 
-import numpy as np
 import pytest
 
-import fedcvr_ray
+from fedcvr_ray.study.reading import study_from
+from fedcvr_ray.workflow.in_process import run_study
 
 
 @cache
-def mean_auc(**settings):
-    runs = (fedcvr_ray.run(seed=seed, **settings).runs for seed in range(42, 62))
-    return np.mean([each["auc"].item() for each in runs])
+def means(**settings):
+    runs = run_study(study_from(settings | {"seed": list(range(42, 62))}, {})).runs
+    return runs[["auc", "observed_expected", "calibration_slope"]].mean()
 
 
-@pytest.mark.parametrize("strategy", ["fedavg", "fedcvr"])
 @pytest.mark.parametrize(
-    "flags", [{"mechanism": "record"}, {"mechanism": "central", "clients": 500}]
+    ("data", "flags", "most_lost"),
+    [
+        ({}, {"mechanism": "record"}, 0.012),
+        ({}, {"mechanism": "central", "clients": 500}, 0.015),
+        ({}, {"mechanism": "secure", "clients": 5}, 0.006),
+        ({}, {"mechanism": "secure", "clients": 500}, 0.006),
+        ({}, {"mechanism": "secure", "clients": 50, "strategy": "fedavg"}, 0.006),
+        ({"sites": "ist"}, {"mechanism": "secure"}, 0.003),
+        ({"sites": "ist", "schema": "ist-early-death"}, {"mechanism": "secure"}, 0.009),
+    ],
+    ids=str,
 )
-def test_epsilon_1_costs_under_two_points_of_auc_with_nothing_else_set(strategy, flags):
-    private = mean_auc(strategy=strategy, epsilon=1, **flags)
-    assert private == pytest.approx(mean_auc(strategy="pooled-logistic"), abs=0.02)
+def test_patient_epsilon_1_costs_little_and_leaves_risks_calibrated(data, flags, most_lost):
+    private = means(**data, **flags, epsilon_patient=1)
+    assert means(**data, strategy="pooled-logistic")["auc"] - private["auc"] <= most_lost
+    assert 0.9 <= private["observed_expected"] <= 1.1
+    assert 0.85 <= private["calibration_slope"] <= 1.15

@@ -4,5 +4,11 @@ from fedcvr_ray.privacy.mechanisms.base import Private
 from fedcvr_ray.privacy.mechanisms.central import Central
 from fedcvr_ray.privacy.mechanisms.local import Local
 from fedcvr_ray.privacy.mechanisms.record import Record
+from fedcvr_ray.privacy.mechanisms.secure import Secure
 
-MECHANISMS: dict[str, type[Private]] = {"local": Local, "central": Central, "record": Record}
+MECHANISMS: dict[str, type[Private]] = {
+    "local": Local,
+    "central": Central,
+    "record": Record,
+    "secure": Secure,
+}

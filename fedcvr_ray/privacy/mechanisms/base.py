@@ -11,21 +11,25 @@ from fedcvr_ray.arrays import Doubles, Floats, Integers
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.privacy import conditions
 from fedcvr_ray.privacy.conditions import Breach, DataFacts
-from fedcvr_ray.privacy.ledger import Exposure, Ledger, calibrate_each
-from fedcvr_ray.privacy.schedule import Schedule
+from fedcvr_ray.privacy.ledger import Exposure
+from fedcvr_ray.privacy.schedule import Schedule, Weighting
 from fedcvr_ray.settings import Settings
 from fedcvr_ray.strategies.traits import Traits, Use
 from fedcvr_ray.training.plan import PrivateSteps
 
+INPUT_BOUND = 2.0
+"""The norm to which `bound = "inputs"` weights rows down, unless a gradient's clip gives one."""
+OPENING_CLIP = 0.5
+"""A label lies this far from one half, at most."""
+
 
 class CohortTotals(NamedTuple):
-    """Sums over the clients that answered. `expected_weight` is the rate times everyone's."""
+    """Sums over the clients that answered."""
 
     clients: int
     weight: float
     squared_weight: float
     clipped: int
-    expected_weight: float
 
 
 class Release(NamedTuple):
@@ -34,6 +38,8 @@ class Release(NamedTuple):
     update: Doubles
     clean: Doubles
     next_clip: float
+    withheld: bool = False
+    """The round could not be made private, so nothing was released and the server stands still."""
 
 
 class Exposures(NamedTuple):
@@ -61,11 +67,26 @@ class Mechanism:
     """Whether each patient's gradient is clipped, instead of each client's update."""
 
     schedule: Schedule
+    weighting: Weighting
     key: bytes = field(repr=False)
     sigma: float = 0.0
     first_clip: float = math.inf
     hides_cohorts: bool = False
     """Whether who took part is secret. Only then does sampling clients amplify the guarantee."""
+
+    @property
+    def expected_weight(self) -> float:
+        """The summed weight of those who are asked in an average round."""
+        return self.schedule.rate * self.weighting.total
+
+    @property
+    def input_bound(self) -> float:
+        return INPUT_BOUND
+
+    @property
+    def unit_clip(self) -> float:
+        """The bound on what one protected unit contributes, by which the noise is scaled."""
+        return self.first_clip
 
     @property
     def noises_messages(self) -> bool:
@@ -76,7 +97,9 @@ class Mechanism:
         """How these clients clip and noise each local step, if they do."""
         return None
 
-    def protect(self, updates: Floats, clients: Integers, round_number: int, clip: float) -> int:
+    def protect(
+        self, updates: Floats, clients: Integers, sizes: Integers, round_number: int, clip: float
+    ) -> int:
         """Readies updates to leave their clients, in place. Returns how many were clipped."""
         return 0
 
@@ -86,6 +109,10 @@ class Mechanism:
         """Turns the weighted sum of the protected updates into their mean, at the server."""
         mean = total / cohort.weight if cohort.clients else np.zeros_like(total)
         return Release(mean, mean, clip)
+
+    def for_opening(self, schedule: Schedule, sigma: float) -> Self:
+        """This mechanism for the opening round, which estimates the mean label."""
+        return replace(self, schedule=schedule)
 
     def audited(self) -> Self:
         """This mechanism, set so that what the server sees is just as private as ε says."""
@@ -107,9 +134,21 @@ class Private(Mechanism):
     """The settings that matter only to mechanisms which list them."""
 
     @classmethod
-    def create(cls, settings: Settings, traits: Traits, schedule: Schedule, key: bytes) -> Self:
-        """`schedule` has a public key, and `key` is secret. σ is 0 until it is calibrated."""
+    def create(cls, settings: Settings, traits: Traits, plain: Mechanism, sizes: Integers) -> Self:
+        """`plain` has the secret key and a public schedule. σ is 0 until it is calibrated."""
         raise NotImplementedError
+
+    @classmethod
+    def like(cls, plain: Mechanism, settings: Settings, **own: Any) -> Self:
+        shared = {"schedule": plain.schedule, "weighting": plain.weighting, "key": plain.key}
+        fields: dict[str, Any] = shared | {"sigma": float(settings.sigma or 0)} | own
+        return cls(**fields)
+
+    @classmethod
+    def auto_clip(cls, settings: Settings, sizes: Integers, steps: float) -> float:
+        """A clip that a typical update just stays within, from public numbers alone."""
+        # The mean of m gradients shrinks with m. The power was chosen on validation rows.
+        return settings.client_lr * steps * INPUT_BOUND / float(sizes.mean()) ** 0.75
 
     @classmethod
     def describe(cls, row: Mapping[str, Any], bound: str, noise: str) -> str:
@@ -118,6 +157,13 @@ class Private(Mechanism):
 
     def exposures(self, sizes: Integers) -> Exposures:
         raise NotImplementedError
+
+    def noise_factor(self, sizes: Integers) -> float:
+        """The noise's deviation in the mean of one unsampled step, over σ times the clip."""
+        raise NotImplementedError
+
+    def for_opening(self, schedule: Schedule, sigma: float) -> Self:
+        return replace(self, schedule=schedule, sigma=sigma, first_clip=OPENING_CLIP)
 
     def accounting_scope(self) -> str:
         """The end of the sentence that says how ε was computed."""
@@ -135,27 +181,20 @@ class Private(Mechanism):
                     "Use another strategy or mechanism",
                 )
 
-    def protect(self, updates: Floats, clients: Integers, round_number: int, clip: float) -> int:
+    def protect(
+        self, updates: Floats, clients: Integers, sizes: Integers, round_number: int, clip: float
+    ) -> int:
         from fedcvr_ray.privacy.clipping import clip_updates
 
-        return clip_updates(updates, float(clip))
+        return clip_updates(updates, self.clips(sizes, clip))
+
+    def clips(self, sizes: Integers, clip: float) -> Doubles:
+        """The bound on each client's update."""
+        return np.full(len(sizes), float(clip))
 
     def with_sigmas(self, sigmas: Doubles, of_client: Integers) -> Self:
         """This mechanism with a σ for each of its distinct exposures."""
         return replace(self, sigma=float(sigmas.max()))
-
-    def account(self, sizes: Integers, delta: float) -> tuple[Ledger, Integers]:
-        """What this σ spends, and `Exposures.turns`."""
-        exposures = self.exposures(sizes)
-        return Ledger.at_sigma(self.sigma, exposures.distinct, delta), exposures.turns
-
-    def calibrated(
-        self, epsilon: float, sizes: Integers, delta: float, *, for_patient: bool
-    ) -> tuple[Self, Ledger, Integers]:
-        """This mechanism with the noise that spends `epsilon`, and its account."""
-        exposures = self.exposures(sizes)
-        sigmas, ledger = calibrate_each(epsilon, exposures.distinct, delta, for_patient)
-        return self.with_sigmas(sigmas, exposures.of_client), ledger, exposures.turns
 
 
 def fixed_clip(settings: Settings) -> float:

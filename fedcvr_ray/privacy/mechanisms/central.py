@@ -1,15 +1,21 @@
 """`central`: clients clip their updates, and a trusted server adds noise to the sum."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from fedcvr_ray.arrays import Doubles, Integers
-from fedcvr_ray.privacy.conditions import Breach, DataFacts
-from fedcvr_ray.privacy.mechanisms.base import CohortTotals, Exposures, Private, Release, fixed_clip
+from fedcvr_ray.privacy.mechanisms.base import (
+    CohortTotals,
+    Exposures,
+    Mechanism,
+    Private,
+    Release,
+    fixed_clip,
+)
 from fedcvr_ray.privacy.schedule import Schedule
 from fedcvr_ray.settings import Settings
 from fedcvr_ray.strategies.traits import Traits, Use
@@ -35,29 +41,43 @@ class Central(Private):
     adaptive: bool = False
 
     @classmethod
-    def create(cls, settings: Settings, traits: Traits, schedule: Schedule, key: bytes) -> Self:
+    def create(cls, settings: Settings, traits: Traits, plain: Mechanism, sizes: Integers) -> Self:
         adaptive = settings.clip == "adaptive"
         # A client's state remembers the rounds that it joined, so later updates can betray them.
         secret = Use.CLIENT_STATE not in traits.uses
-        return cls(
-            schedule=replace(schedule, key=key) if secret else schedule,
-            key=key,
-            sigma=float(settings.sigma or 0),
+        return cls.like(
+            plain,
+            settings,
+            schedule=replace(plain.schedule, key=plain.key) if secret else plain.schedule,
             first_clip=FIRST_ADAPTIVE_CLIP if adaptive else fixed_clip(settings),
             adaptive=adaptive,
             hides_cohorts=secret,
         )
 
+    def clips(self, sizes: Integers, clip: float) -> Doubles:
+        """A client of less than full weight may send more, so that all move the sum equally far."""
+        return clip * self.weighting.cap / self.weighting.of(sizes)
+
     def release(
         self, total: Doubles, cohort: CohortTotals, round_number: int, clip: float
     ) -> Release:
-        """The divisor is the expected cohort, because the real one is secret."""
-        clean = total / cohort.expected_weight
+        """The divisor is the expected weight, because the real cohort is secret."""
+        clean = total / self.expected_weight
         random = stream(self.key, "sum noise", round_number)
         sigma = self.sigma / math.sqrt(1 - COUNT_SHARE) if self.adaptive else self.sigma
-        noised = clean + random.normal(0, sigma * clip / self.schedule.expected_cohort, len(total))
+        deviation = sigma * clip * self.weighting.cap / self.expected_weight
+        noised = clean + random.normal(0, deviation, len(total))
         next_clip = self._toward_median(clip, cohort, random) if self.adaptive else clip
         return Release(noised, clean, next_clip)
+
+    def noise_factor(self, sizes: Integers) -> float:
+        # Cohorts that are not secret get a σ that sampling does not lower.
+        return self.weighting.cap / (
+            self.weighting.total if self.hides_cohorts else self.expected_weight
+        )
+
+    def for_opening(self, schedule: Schedule, sigma: float) -> Self:
+        return replace(super().for_opening(schedule, sigma), adaptive=False)
 
     def _toward_median(
         self, clip: float, cohort: CohortTotals, random: np.random.Generator
@@ -76,18 +96,10 @@ class Central(Private):
     def accounting_scope(self) -> str:
         return "" if self.hides_cohorts else super().accounting_scope()
 
-    def breaches(self, settings: Settings, data: DataFacts, traits: Traits) -> Iterator[Breach]:
-        yield from super().breaches(settings, data, traits)
-        if settings.weighting != "equal":
-            yield Breach(
-                "weighting by rows lets a large client move the sum by more than the central "
-                "noise covers",
-                "Use weighting = equal",
-            )
-
     @classmethod
     def describe(cls, row: Mapping[str, Any], bound: str, noise: str) -> str:
+        scaled = "scaled by its client's share of the largest weight and "
         return (
-            f"Each update was clipped to {bound}. A trusted server added {noise} to their sum and "
-            "divided it by the expected number of clients."
+            f"Each update was {scaled * (row['weighting'] != 'equal')}clipped to {bound}. A "
+            f"trusted server added {noise} to their sum and divided it by the expected weight."
         )

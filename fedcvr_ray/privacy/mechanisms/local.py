@@ -5,10 +5,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
 from fedcvr_ray.arrays import Doubles, Floats, Integers
 from fedcvr_ray.privacy.conditions import Breach, DataFacts
-from fedcvr_ray.privacy.mechanisms.base import CohortTotals, Exposures, Private, Release, fixed_clip
-from fedcvr_ray.privacy.schedule import Schedule
+from fedcvr_ray.privacy.mechanisms.base import (
+    CohortTotals,
+    Exposures,
+    Mechanism,
+    Private,
+    Release,
+    fixed_clip,
+)
 from fedcvr_ray.settings import Settings
 from fedcvr_ray.strategies.traits import Traits, Use
 from fedcvr_ray.streams import derive_key, stream
@@ -31,21 +39,20 @@ class Local(Private):
     at_each_client: bool = False
 
     @classmethod
-    def create(cls, settings: Settings, traits: Traits, schedule: Schedule, key: bytes) -> Self:
-        return cls(
-            schedule=schedule,
-            key=key,
-            sigma=float(settings.sigma or 0),
-            first_clip=fixed_clip(settings),
-            at_each_client=bool(traits.uses & _READ_MESSAGES),
+    def create(cls, settings: Settings, traits: Traits, plain: Mechanism, sizes: Integers) -> Self:
+        at_each_client = bool(traits.uses & _READ_MESSAGES)
+        return cls.like(
+            plain, settings, first_clip=fixed_clip(settings), at_each_client=at_each_client
         )
 
     @property
     def noises_messages(self) -> bool:
         return self.at_each_client
 
-    def protect(self, updates: Floats, clients: Integers, round_number: int, clip: float) -> int:
-        clipped = super().protect(updates, clients, round_number, clip)
+    def protect(
+        self, updates: Floats, clients: Integers, sizes: Integers, round_number: int, clip: float
+    ) -> int:
+        clipped = super().protect(updates, clients, sizes, round_number, clip)
         if self.at_each_client and self.sigma:
             from fedcvr_ray.training.noise import add_noise
 
@@ -66,6 +73,10 @@ class Local(Private):
     def exposures(self, sizes: Integers) -> Exposures:
         # The server sees who takes part, so the busiest client counts and sampling earns nothing.
         return Exposures.alike(1.0, self.schedule.turns()[1])
+
+    def noise_factor(self, sizes: Integers) -> float:
+        squares = float(np.square(self.weighting.of(sizes), dtype=float).sum())
+        return math.sqrt(squares / self.schedule.rate) / self.weighting.total
 
     def breaches(self, settings: Settings, data: DataFacts, traits: Traits) -> Iterator[Breach]:
         yield from super().breaches(settings, data, traits)

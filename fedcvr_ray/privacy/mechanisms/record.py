@@ -1,5 +1,6 @@
 """`record`: DP-SGD at each client, which protects each patient and trusts nobody."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
@@ -10,7 +11,14 @@ from numpy.typing import NDArray
 from fedcvr_ray.arrays import Doubles, Integers
 from fedcvr_ray.privacy.conditions import Breach, DataFacts
 from fedcvr_ray.privacy.ledger import Exposure
-from fedcvr_ray.privacy.mechanisms.base import Exposures, Private, fixed_clip
+from fedcvr_ray.privacy.mechanisms.base import (
+    INPUT_BOUND,
+    OPENING_CLIP,
+    Exposures,
+    Mechanism,
+    Private,
+    fixed_clip,
+)
 from fedcvr_ray.privacy.schedule import Batches, Schedule
 from fedcvr_ray.settings import Settings
 from fedcvr_ray.strategies.traits import Traits, Use
@@ -42,15 +50,26 @@ class Record(Private):
     of_client: NDArray[np.unsignedinteger] | None = field(default=None, repr=False)
 
     @classmethod
-    def create(cls, settings: Settings, traits: Traits, schedule: Schedule, key: bytes) -> Self:
-        return cls(
-            schedule=schedule,
-            key=key,
-            sigma=float(settings.sigma or 0),
+    def create(cls, settings: Settings, traits: Traits, plain: Mechanism, sizes: Integers) -> Self:
+        return cls.like(
+            plain,
+            settings,
             batches=Batches.from_settings(settings),
             gradient_clip=fixed_clip(settings),
             passes=max(1, traits.passes),
         )
+
+    @classmethod
+    def auto_clip(cls, settings: Settings, sizes: Integers, steps: float) -> float:
+        return INPUT_BOUND
+
+    @property
+    def unit_clip(self) -> float:
+        return self.gradient_clip
+
+    @property
+    def input_bound(self) -> float:
+        return self.gradient_clip
 
     @property
     def noises_messages(self) -> bool:
@@ -82,6 +101,20 @@ class Record(Private):
             return mechanism
         narrow = of_client.astype(np.min_scalar_type(len(sigmas)))
         return replace(mechanism, sigmas=sigmas, of_client=narrow)
+
+    def noise_factor(self, sizes: Integers) -> float:
+        squares = float(np.square(self.weighting.of(sizes) / sizes).sum())
+        return math.sqrt(squares / self.schedule.rate) / self.weighting.total
+
+    def for_opening(self, schedule: Schedule, sigma: float) -> Self:
+        return replace(
+            self,
+            schedule=schedule,
+            sigma=sigma,
+            sigmas=None,
+            gradient_clip=OPENING_CLIP,
+            batches=replace(self.batches, sampling_rate=1.0, local_epochs=None, local_steps=1),
+        )
 
     def accounting_scope(self) -> str:
         passes = f", counting the strategy's {self.passes} passes a round"

@@ -54,7 +54,7 @@ class KernelPlan(NamedTuple):
 
 
 class Learners(NamedTuple):
-    """The clients of a call and their rows. `linear` and `pulls` are empty if unused."""
+    """The clients of a call and their rows. The last three are empty if unused."""
 
     features: Floats
     labels: Floats
@@ -66,6 +66,7 @@ class Learners(NamedTuple):
     steps: Integers
     linear: Floats
     pulls: Any
+    row_weights: Floats
 
 
 class Visits(NamedTuple):
@@ -119,6 +120,10 @@ def _train_block(
             tabulated_loss(space, rows, plan.loss_table, scale)
         with usual:
             cross_entropy(space, rows, plan.positive_weight, scale)
+    with when(learners.row_weights.size > 0):
+        for row in loop(rows):
+            weight = learners.row_weights[block.members[block.positions[row]]]
+            space.matrix(space.head.deltas).array[row] *= weight
     backward(space, descent.source, rows, plan.dropout)
     with when(block.private):
         tally[1] = clip_row_gradients(space, rows, block.clip, block.scale).to_float()

@@ -27,6 +27,7 @@ from fedcvr_ray.training.plan import LocalPlan, LocalResults, PrivateSteps
 
 _BLOCK_ROWS = 96
 _NO_TABLE, _NO_PULLS = np.empty((0, POINTS), np.float32), np.empty(0)
+_NO_WEIGHTS = np.empty(0, np.float32)
 _NO_VISITS = Visits(*np.empty((3, 0), np.int64))
 
 
@@ -93,11 +94,13 @@ class KernelTrainer:
             packed(self._plan.steps(rows.sizes) if private is None else private.steps, np.int64),
             self._no_linear if linear is None else packed(linear, np.float32),
             _NO_PULLS if pulls is None else packed(pulls, np.float64),
+            _NO_WEIGHTS if rows.weights is None else packed(rows.weights, np.float32),
         )
         check_shape("weights", weights, *(count,) * (weights.ndim > 1), size)
         stored, each = len(rows.labels), (count,)
         shapes = [(stored, self._widths[0]), (stored,), (members,), *[each] * 4]
         shapes += [(count * (linear is not None), size), (count * (pulls is not None),)]
+        shapes += [(stored * (rows.weights is not None),)]
         if [array.shape for array in learners] != shapes:
             for name, shape in zip(learners._fields, shapes, strict=True):
                 check_shape(name, getattr(learners, name), *shape)

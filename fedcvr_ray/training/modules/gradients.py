@@ -22,9 +22,19 @@ class Batch(NamedTuple):
     patients: Tensor | None = None
     """Each row's patient, counted from 0 and in order. None if each row is a patient."""
     loss_table: Floats | None = None
+    weights: Tensor | None = None
+    """A factor on each row's gradient."""
+
+    def part(self, rows: slice) -> "Batch":
+        weights = None if self.weights is None else self.weights[rows]
+        return self._replace(
+            features=self.features[rows], labels=self.labels[rows], weights=weights
+        )
 
     def losses(self, network: Network, reduction: str) -> Tensor:
         logits, weight = network.logits(self.features).float(), self.positive_weight
+        if self.weights is not None:  # The logits keep their values, and their gradients shrink.
+            logits = logits.detach() + self.weights * (logits - logits.detach())
         if self.loss_table is not None:
             found = look_up(self.loss_table, logits.detach().numpy(), self.labels.numpy())
             loss, slope = map(torch.from_numpy, found)
@@ -92,9 +102,7 @@ class RowGradients:
         unfinished = None
         for start in range(0, len(batch.labels), block):
             rows = slice(start, start + block)
-            losses, gradients = self.of(
-                batch._replace(features=batch.features[rows], labels=batch.labels[rows])
-            )
+            losses, gradients = self.of(batch.part(rows))
             if patients is None:
                 yield losses, gradients
                 continue

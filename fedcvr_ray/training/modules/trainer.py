@@ -87,7 +87,10 @@ class TorchTrainer:
                 patients = torch.from_numpy(np.repeat(np.arange(len(counts)), counts))
             chosen = rows.index[places]
             features, labels = _tensor(rows.features[chosen]), _tensor(rows.labels[chosen])
-            return Batch(features, labels, positive_weight, patients, self._plan.loss_table)
+            weights = None if rows.weights is None else _tensor(rows.weights[chosen])
+            return Batch(
+                features, labels, positive_weight, patients, self._plan.loss_table, weights
+            )
 
         return gather
 
