@@ -73,7 +73,8 @@ def test_missing_clipping_is_caught(case, monkeypatch):
     assert audit(run).epsilon > 1
 
 
-@each_case
+# With dropouts, other clients' shares make up each round's noise, so it would not repeat.
+@pytest.mark.parametrize("case", [case for case in CASES if "dropouts" not in case])
 def test_the_same_noise_each_round_is_caught_by_the_differences(case, monkeypatch):
     change_argument(monkeypatch, Local, "protect", 3, 1)
     for mechanism in (Local, Central):

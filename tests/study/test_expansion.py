@@ -48,7 +48,8 @@ def test_flag_beats_arm_beats_file_beats_mechanism_beats_strategy():
     """
     (run,) = runs_of(text, batch_size=11)
     assert (run.batch_size, run.rounds, run.client_lr) == (11, 8, 0.5)
-    assert (run.weighting, run.client_optimizer) == ("capped", "sgd") and run.server_lr > 1
+    assert (run.weighting, run.client_optimizer) == ("capped", "sgd")
+    assert run.server_lr is None  # The planner works it out from the data's public numbers.
     assert runs_of('strategy = "fedadam"')[0].beta2 == 0.99
 
 
