@@ -39,8 +39,8 @@ def sweep(
     >>> sweep({"strategy": ["fedavg", "fedcvr"], "seed": [1, 2, 3]}, out="results/mine").summary
 
     `study` is a study file, or a dict of the same shape. Keywords are settings, which override the
-    study's, or the options `address`, `cpus`, `actors`, `wandb`, `project`, `entity`,
-    `share_diagnostics` and `report`. A run that fails has the status "failed" in `runs`.
+    study's, or the options `address`, `cpus`, `oversubscribe`, `actors`, `wandb`, `project`,
+    `entity`, `share_diagnostics` and `report`. A failed run has the status "failed" in `runs`.
     """
     from fedcvr_ray.workflow.sweep import Sweep
 
