@@ -1,7 +1,8 @@
 """A range of one run's clients: their rows, their state, and the sums of their work."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -30,19 +31,45 @@ def bounded(run: Run, rows: ClientRows) -> ClientRows:
     return replace(rows, weights=input_weights(rows, run.mechanism.input_bound))
 
 
+class Chunk:
+    """Clients who are trained in one call, and all about them that no round changes."""
+
+    def __init__(self, block: "ClientBlock", ids: Integers) -> None:
+        run, positions = block.run, ids - block.start
+        self.ids, self.sizes = read_only(ids), read_only(run.layout.sizes[ids])
+        self.rows = block.rows(positions)
+        adjacent = positions[-1] - positions[0] < len(ids)
+        self.place = slice(positions[0], positions[-1] + 1) if adjacent else positions
+        """Where their state lies in the block's."""
+        self.private = run.mechanism.private_steps(ids, self.sizes)
+        self.steps = read_only(
+            self.private.steps if self.private else run.plan.steps(self.rows.by_row().sizes)
+        )
+        self.weights = run.mechanism.weighting.of(self.sizes)
+        self.factors = self.weights / (run.mechanism.expected_weight * SUM_UNIT)
+        """Each update's factor in the exact sum."""
+
+
 class ClientBlock:
     """The clients `start` to `stop`. `state` is theirs from a checkpoint, if the run resumes."""
 
     def __init__(
-        self, run: Run, start: int, stop: int, rows: RowSource, state: Leaves | None = None
+        self,
+        run: Run,
+        start: int,
+        stop: int,
+        rows: ClientRows | RowSource,
+        state: Leaves | None = None,
     ) -> None:
-        self.run, self.start, self.stop, self.rows = run, start, stop, rows
+        self.run, self.start, self.stop = run, start, stop
+        self.rows = rows.of if isinstance(rows, ClientRows) else rows
+        self._stored = isinstance(rows, ClientRows)
+        self._all_chunks: list[Chunk] = []
         self.strategy, self.trainer = run.build_strategy(), run.model.trainer(run.plan)
-        self.sizes = run.layout.sizes
         self.state = self._first_state(run.first_weights)
         for ours, saved in zip(self.state, state or (), strict=state is not None):
             ours[:] = saved
-        self._chunk = max(1, CHUNK_BYTES // (4 * run.model.size))
+        self._chunk_size = max(1, CHUNK_BYTES // (4 * run.model.size))
 
     def _first_state(self, weights: Callable[[], Floats]) -> Leaves:
         keeps = "client_init" in self.strategy.hooks
@@ -66,26 +93,32 @@ class ClientBlock:
             else rows
         )
 
-    def new_sums(self) -> "Sums":
-        return Sums(self)
+    def new_sums(self, request: Request) -> "Sums":
+        return Sums(self, request.round_number)
 
-    def chunks(self, request: Request, sums: "Sums") -> Iterator[tuple[Clients, Leaves]]:
-        """The block's clients among those asked, with their state, whose changes are kept."""
+    def chunks(self, request: Request) -> Iterable[Chunk]:
+        """The block's clients among those asked, a few at a time."""
         first, last = request.clients.searchsorted((self.start, self.stop))
-        for at in range(first, last, self._chunk):
-            ids = request.clients[at : min(at + self._chunk, last)]
-            positions = ids - self.start
-            training = _Training(self, ids, self.rows(positions), request.round_number, sums.counts)
-            clients = Clients(training, self.run.model.size, request.broadcast)
-            if positions[-1] - positions[0] < len(
-                ids
-            ):  # A slice is a view, which saves two copies.
-                yield clients, [leaf[positions[0] : positions[-1] + 1] for leaf in self.state]
-            else:
-                state = [leaf[positions] for leaf in self.state]
-                yield clients, state
-                for leaf, own in zip(self.state, state, strict=True):
-                    leaf[positions] = own
+        asked, size = request.clients[first:last], self._chunk_size
+        chunks = (Chunk(self, asked[at : at + size]) for at in range(0, len(asked), size))
+        if not self._stored or len(asked) < self.stop - self.start:
+            return chunks
+        # When everyone takes part, each round has the same chunks, so they are made once.
+        self._all_chunks = self._all_chunks or list(chunks)
+        return self._all_chunks
+
+    def clients(self, chunk: Chunk, request: Request, sums: "Sums") -> Clients:
+        """What the strategy gets to work with."""
+        training = _Training(self, chunk, request.round_number, sums.counts)
+        return Clients(training, self.run.model.size, request.broadcast)
+
+    def state_of(self, chunk: Chunk) -> Leaves:
+        return [leaf[chunk.place] for leaf in self.state]
+
+    def keep_state(self, chunk: Chunk, state: Leaves) -> None:
+        if not isinstance(chunk.place, slice):  # A slice gave views, which changed in place.
+            for leaf, own in zip(self.state, state, strict=True):
+                leaf[chunk.place] = own
 
     def personal_weights(self, weights: Floats) -> Floats:
         return self.strategy.personal(weights, self.state, self.stop - self.start)
@@ -95,18 +128,13 @@ class _Training:
     """See `LocalTraining`. Under DP-SGD it holds a strategy to what the guarantee assumed."""
 
     def __init__(
-        self,
-        block: ClientBlock,
-        ids: Integers,
-        rows: ClientRows,
-        round_number: int,
-        counts: Doubles,
+        self, block: ClientBlock, chunk: Chunk, round_number: int, counts: Doubles
     ) -> None:
-        self._block, self._rows, self._counts, plan = block, rows, counts, block.run.plan
-        self.ids, self.sizes, self.round = read_only(ids), read_only(block.sizes[ids]), round_number
-        self.lr, self.optimizer, self.seed = plan.lr, plan.optimizer, plan.seed
-        self._private = private = block.run.mechanism.private_steps(ids, self.sizes)
-        self.steps = plan.steps(rows.by_row().sizes) if private is None else private.steps
+        self._block, self._counts, plan = block, counts, block.run.plan
+        self._rows, self._private = chunk.rows, chunk.private
+        self.ids, self.sizes, self.steps = chunk.ids, chunk.sizes, chunk.steps
+        self.round, self.lr = round_number, plan.lr
+        self.optimizer, self.seed = plan.optimizer, plan.seed
         self._passes = 0
         self._losses: Doubles | None = None
 
@@ -141,7 +169,8 @@ class _Training:
 class Sums:
     """A block's reply to one request, as it is added up."""
 
-    def __init__(self, block: ClientBlock) -> None:
+    def __init__(self, block: ClientBlock, round_number: int) -> None:
+        self._round = round_number
         self._block, size, hooks = block, block.run.model.size, block.strategy.hooks
         self.counts = np.zeros(len(Counts._fields))
         self._update, self._magnitude = np.zeros(size), 0.0
@@ -149,21 +178,18 @@ class Sums:
         self._has_rule = "aggregate" in hooks
         self._singles: list[Singles] = []
 
-    def add(self, clients: Clients, updates: Floats, clipped: int) -> None:
-        run = self._block.run
-        weights = run.mechanism.weighting.of(clients.sizes)
-        add_clients(self.counts, weights, clipped)
-        factors = weights / (run.mechanism.expected_weight * SUM_UNIT)
+    def add(self, chunk: Chunk, sent: dict[str, Any], updates: Floats, clipped: int) -> None:
+        add_clients(self.counts, chunk.weights, clipped)
         if not self._has_rule:
-            self._magnitude += add_updates(self._update, updates, factors)
+            self._magnitude += add_updates(self._update, updates, chunk.factors)
         if self._reweighted is not None:
-            second = self._block.strategy.reweight(factors, clients.steps)
+            second = self._block.strategy.reweight(chunk.factors, chunk.steps)
             add_updates(self._reweighted, updates, second)
-        if clients.sent.keys() != set(run.traits.sends):
-            raise _untried(self._block, clients.round, "sends other values")
-        if self._has_rule or clients.sent:
+        if sent.keys() != set(self._block.run.traits.sends):
+            raise _untried(self._block, self._round, "sends other values")
+        if self._has_rule or sent:
             own = updates if self._has_rule else None
-            self._singles.append(Singles(clients.ids, own, clients.sent))
+            self._singles.append(Singles(chunk.ids, own, sent))
 
     def reply(self) -> Reply:
         return Reply(

@@ -35,14 +35,16 @@ def server_round(server: Server, state: ServerState) -> OpenRound:
 def client_round(block: "ClientBlock", request: Request) -> Reply:
     """What the clients of one block do with a request, a few at a time."""
     block = block.for_round(request)
-    strategy, mechanism, sums = block.strategy, block.run.mechanism, block.new_sums()
-    for clients, state in block.chunks(request, sums):
+    strategy, mechanism, sums = block.strategy, block.run.mechanism, block.new_sums(request)
+    for chunk in block.chunks(request):
+        clients, state = block.clients(chunk, request, sums), block.state_of(chunk)
         updates = strategy.client_step(clients, request.weights, state)
         clipped = mechanism.protect(
-            updates, clients.ids, clients.sizes, request.round_number, request.clip
+            updates, chunk.ids, chunk.sizes, request.round_number, request.clip
         )
-        sums.add(clients, updates, clipped)
+        sums.add(chunk, clients.sent, updates, clipped)
         strategy.client_finish(clients, updates, state)
+        block.keep_state(chunk, state)
     return sums.reply()
 
 

@@ -1,6 +1,7 @@
 """A run, planned and checked: all that a worker needs to make it, but for the rows."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from fedcvr_ray.arrays import Floats
 from fedcvr_ray.datasets.clients.layout import Layout
@@ -50,7 +51,7 @@ class Run:
     def first_weights(self) -> Floats:
         return self.model.initial_weights(self.layout.seed)
 
-    @property
+    @cached_property
     def averaged_rounds(self) -> int:
         """How many of the last rounds' weights make up the model."""
         return max(1, round(self.settings.average_last * self.settings.rounds))

@@ -6,7 +6,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from fedcvr_ray.algorithm.client_block import ClientBlock, bounded
+from fedcvr_ray.algorithm.client_block import ClientBlock, RowSource, bounded
 from fedcvr_ray.algorithm.messages import Failure, Reply, Request, attempt
 from fedcvr_ray.algorithm.round import client_round
 from fedcvr_ray.algorithm.run import Run
@@ -49,12 +49,13 @@ class Institution:
             shards = [shard for _, shard, _ in group]
             start, stop = shards[0].start, shards[-1].stop
             sources = [self._site_clients(run, shard) for shard in shards]
+            rows: ClientRows | RowSource
             if run.settings.rows_per_client:
                 rows = partial(_drawn, run, sources[0], start)
             else:
                 pairs = zip(sources, shards, strict=True)
                 parts = [own.rows(np.arange(shard.start, shard.stop)) for own, shard in pairs]
-                rows = partial(ClientRows.of, bounded(run, joined(parts, self._join)))
+                rows = bounded(run, joined(parts, self._join))
             saved = [state for *_, state in group if state is not None]
             state = [np.concatenate(parts) for parts in zip(*saved, strict=True)] if saved else None
             self.blocks[run.run_id].append(ClientBlock(run, start, stop, rows, state))

@@ -12,7 +12,7 @@ from fedcvr_ray.arrays import Doubles, Floats
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.strategies.base import HOOKS, Replies, Strategy, overridden
 from fedcvr_ray.strategies.clients import Clients
-from fedcvr_ray.strategies.state import Leaves, leaves, mapped, read_only, rebuilt
+from fedcvr_ray.strategies.state import Leaves, leaves, read_only, rebuilt
 from fedcvr_ray.usercode.fingerprint import fingerprint
 
 
@@ -56,7 +56,8 @@ class CheckedStrategy:
 
     def client_step(self, clients: Clients, weights: Floats, state: Leaves) -> Floats:
         """Returns updates that the caller may change, and moves `state` on in place."""
-        clients.broadcast = mapped(read_only, clients.broadcast)
+        if "client_step" not in self.hooks:  # The plain step needs no checking.
+            return clients.train(weights)
         answer = self.call("client_step", clients, read_only(weights), self._as_given(state))
         shape = len(clients), len(weights)
         if not _is_pair(answer, shape):

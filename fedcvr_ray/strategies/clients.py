@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedcvr_ray.arrays import Doubles, Floats, Integers
+from fedcvr_ray.strategies.state import mapped, read_only
 from fedcvr_ray.streams import stream
 
 
@@ -39,7 +40,7 @@ class Clients:
         """The local steps that each takes in one call of `train`."""
         self.round = training.round
         self.lr, self.optimizer = training.lr, training.optimizer
-        self.broadcast = broadcast
+        self.broadcast = mapped(read_only, broadcast)
         """What the strategy's `broadcast` returned."""
         self.sent: dict[str, NDArray[Any]] = {}
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -74,7 +75,7 @@ class Mechanism:
     hides_cohorts: bool = False
     """Whether who took part is secret. Only then does sampling clients amplify the guarantee."""
 
-    @property
+    @cached_property
     def expected_weight(self) -> float:
         """The summed weight of those who are asked in an average round."""
         return self.schedule.rate * self.weighting.total
