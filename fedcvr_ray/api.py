@@ -1,11 +1,14 @@
-"""The Python interface: `run`, `sweep` and `load`."""
+"""The Python interface: `draft_schema`, `run`, `sweep` and `load`."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from fedcvr_ray.datasets.reading.formats import Source
+from fedcvr_ray.datasets.schema import Schema, Value
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.results.folder import read_tables
 from fedcvr_ray.study.reading import study_from
@@ -13,6 +16,47 @@ from fedcvr_ray.workflow.in_process import run_study
 from fedcvr_ray.workflow.options import Options
 from fedcvr_ray.workflow.requests import study_and_folder
 from fedcvr_ray.workflow.results import Results
+
+
+def draft_schema(
+    sites: Source | Mapping[str, Source] | Iterable[Source],
+    *,
+    label: str | None = None,
+    positive: Value | Iterable[Value] = (),
+    missing: Value | Iterable[Value] = (),
+    features: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
+    site_column: str | None = None,
+    patient: str | None = None,
+    public: bool = False,
+) -> Schema:
+    """Drafts a schema for `run` and `sweep`, and prints its notes. As `fedcvr data schema`.
+
+    >>> schema = draft_schema(frame, label="event", site_column="hospital", public=True)
+
+    `sites` is a DataFrame, a file or a folder, or several. `print(schema)` shows it as TOML.
+    """
+    from fedcvr_ray.datasets.reading import drafting
+
+    if isinstance(sites, Mapping):
+        sites = list(sites.values())
+    draft = drafting.draft_schema(
+        [sites] if isinstance(sites, Source) else _each(sites),
+        label=None if label is None else str(label),
+        positive=_each(positive),
+        missing=_each(missing),
+        features=[str(name) for name in _each(features)],
+        exclude=[str(name) for name in _each(exclude)],
+        site_column=site_column,
+        patient=patient,
+        public=public,
+    )
+    print("\n".join(draft.notes), file=sys.stderr)
+    return draft.schema
+
+
+def _each(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def run(**settings: Any) -> Results:

@@ -19,8 +19,8 @@ class ClientRows:
     """The training rows of several clients, as positions in a matrix that they share.
 
     Client `k` owns the patients `starts[k] : starts[k] + sizes[k]`. Patient `p` has the one row
-    `index[p]` or, with `visits`, the rows `index[visits[p] : visits[p + 1]]`. `features` and
-    `labels` may be read-only views of Ray's object store.
+    `index[p]` or, with `visits`, the rows `index[visits[p] : visits[p + 1]]`, which may be none.
+    `features` and `labels` may be read-only views of Ray's object store.
     """
 
     features: Floats

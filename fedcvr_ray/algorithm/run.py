@@ -25,6 +25,8 @@ class Run:
     validating: bool
     """Whether validation rows stand in for the test set, as they do in a search."""
     data_digest: str
+    unlabelled: tuple[int, int]
+    """The data set's rows that have no label, and the people who have such a row."""
     layout: Layout
     task: Task
     model: Model

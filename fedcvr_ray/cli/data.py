@@ -2,18 +2,24 @@
 
 import argparse
 import json
+import statistics
 import sys
 import textwrap
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from fedcvr_ray.cli.flags import given_units
 from fedcvr_ray.errors import InputError
 
+DESCRIBED_SITES = 10
+"""More sites than this are described together."""
+LISTED_COLUMNS = 30
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True)
-    check = actions.add_parser("check", help="show what is read from each site")
+    check = actions.add_parser("check", help="show what is read from the files")
     check.add_argument(
         "path",
         nargs="?",
@@ -34,9 +40,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     schema = actions.add_parser("schema", help="draft a schema from the rows")
     schema.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="files, or a folder")
     schema.add_argument("--label", help="the label's column (default: by name, else the last)")
-    schema.add_argument(
-        "--positive", nargs="+", default=[], metavar="VALUE", help="the label's positive values"
-    )
+    for flag, metavar, text in (
+        ("--positive", "VALUE", "the label's positive values"),
+        ("--missing", "VALUE", "the label's values that mean that the outcome is unknown"),
+        ("--features", "COLUMN", "the only columns to use (default: all that can be features)"),
+        ("--exclude", "COLUMN", "columns not to use"),
+    ):
+        schema.add_argument(flag, nargs="+", default=[], metavar=metavar, help=text)
     schema.add_argument(
         "--patient",
         metavar="COLUMN",
@@ -70,31 +80,59 @@ def _check(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(summaries, indent=2))
     else:
-        print("\n\n".join(map(_described, summaries)))
-    shown = {warning for summary in summaries for warning in summary["warnings"]}
-    notes = [warning for warning in dataset.warnings if warning not in shown]
-    notes += patient_notes(dataset)
+        shown = summaries if len(summaries) <= DESCRIBED_SITES else [_together(summaries)]
+        print("\n\n".join(map(_described, shown)), flush=True)
+    notes = [f"Warning: {warning}" for warning in dataset.warnings] + patient_notes(dataset)
     if not dataset.schema.public:
         notes.append("The schema is not marked public = true, so runs will have no guarantee.")
     for note in notes:
         print(note, file=sys.stderr)
 
 
+def _together(summaries: list[dict[str, Any]]) -> dict[str, Any]:
+    """One summary for all sites, in the shape of a site's."""
+    sizes, count = [summary["rows"] for summary in summaries], len(summaries)
+    together: dict[str, Any] = {
+        name: sum(summary[name] or 0 for summary in summaries)
+        for name in ("rows", "unlabelled_rows", "patients", "positives", "duplicates")
+    }
+    for name in ("absent", "ignored"):
+        sites = Counter(column for summary in summaries for column in summary[name])
+        together[name] = [c if n == count else f"{c} (at {n:,} sites)" for c, n in sites.items()]
+    gaps = [summary["missing"] for summary in summaries]
+    return together | {
+        "site": f"{count:,} sites",
+        "missing": {name: sum(site[name] for site in gaps) for name in gaps[0]},
+        "sizes": f"{min(sizes):,} to {max(sizes):,} rows, median {statistics.median(sizes):,g}. "
+        "--json describes each site.",
+    }
+
+
+def _listed(columns: list[str]) -> str:
+    more = len(columns) - LISTED_COLUMNS
+    return ", ".join(columns[:LISTED_COLUMNS]) + (f" and {more:,} more" if more > 0 else "")
+
+
 def _described(summary: dict[str, Any]) -> str:
+    def count(name: str) -> str:
+        return f"{summary[name]:,}" if summary[name] else ""
+
     gaps = [
-        f"{name} {count:,}"
-        for name, count in summary["missing"].items()
-        if count and name not in summary["absent"]
+        f"{name} {gaps:,}"
+        for name, gaps in summary["missing"].items()
+        if gaps and name not in summary["absent"]
     ]
     details = [
-        ("patients", f"{summary['patients']:,}" if summary["patients"] else ""),
-        ("gaps", ", ".join(gaps) or "none"),
-        ("absent", ", ".join(summary["absent"])),
-        ("ignored", ", ".join(summary["ignored"])),
-        ("duplicates", f"{summary['duplicates']:,}" if summary["duplicates"] else ""),
-        *(("warning", warning) for warning in summary["warnings"]),
+        ("sizes", summary.get("sizes")),
+        ("unlabelled", count("unlabelled_rows")),
+        ("patients", count("patients")),
+        ("gaps", _listed(gaps) or "none"),
+        ("absent", _listed(summary["absent"])),
+        ("ignored", _listed(summary["ignored"])),
+        ("duplicates", count("duplicates")),
     ]
-    heading = "{site}: {rows:,} rows, {positives:,} positive ({prevalence:.1%})".format(**summary)
+    heading = "{site}: {rows:,} rows, {positives:,} positive".format(**summary)
+    heading += f" ({summary['positives'] / summary['rows']:.1%})" if summary["rows"] else ""
     lines = [
         textwrap.fill(text, 100, initial_indent=f"  {title:12}", subsequent_indent=" " * 14)
         for title, text in details
@@ -107,7 +145,15 @@ def _draft(args: argparse.Namespace) -> None:
     from fedcvr_ray.datasets.reading.drafting import draft_schema
 
     draft = draft_schema(
-        args.paths, args.label, args.positive, args.site_column, args.public, args.patient
+        args.paths,
+        label=args.label,
+        positive=args.positive,
+        missing=args.missing,
+        features=args.features,
+        exclude=args.exclude,
+        site_column=args.site_column,
+        patient=args.patient,
+        public=args.public,
     )
     if args.out is None:
         print(draft.text, end="")
@@ -120,5 +166,3 @@ def _draft(args: argparse.Namespace) -> None:
                 f"{args.out} cannot be written: {error.strerror}. Give --out a new file's path."
             ) from None
     print("\n".join(draft.notes), file=sys.stderr)
-    if not args.public:
-        print("For a privacy guarantee, read the draft and set public = true.", file=sys.stderr)

@@ -36,7 +36,7 @@ def scaling_rows(site: Site, settings: Settings, validating: bool) -> Integers:
 
 
 def site_scaler(site: Site, schema: Schema, settings: Settings, validating: bool) -> Scaler:
-    if settings.preprocessing == "fixed":
+    if settings.preprocessing == "fixed" or not len(site.labels):
         return fixed_scaler(schema)
     rows = site.values[scaling_rows(site, settings, validating)]
     return fitted_scaler(rows, schema, like_flamby=settings.preprocessing == "flamby")

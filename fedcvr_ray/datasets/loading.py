@@ -1,6 +1,7 @@
 """The `sites` setting, in any of its forms, as a checked dataset."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import pairwise
@@ -13,8 +14,14 @@ import pyarrow as pa
 
 from fedcvr_ray.arrays import Floats, Integers
 from fedcvr_ray.datasets.flamby import as_flamby
-from fedcvr_ray.datasets.reading.checks import near_misses, site_warnings, unit_mix_ups
-from fedcvr_ray.datasets.reading.files import files_in
+from fedcvr_ray.datasets.reading.checks import (
+    near_misses,
+    site_doubts,
+    unit_mix_ups,
+    unlabelled_note,
+)
+from fedcvr_ray.datasets.reading.doubts import Doubt, once_each
+from fedcvr_ray.datasets.reading.files import files_in, unpacked
 from fedcvr_ray.datasets.reading.formats import Source, read_sheet
 from fedcvr_ray.datasets.reading.identifiers import (
     MAX_SITES,
@@ -25,9 +32,9 @@ from fedcvr_ray.datasets.reading.identifiers import (
     repeating_identifiers,
 )
 from fedcvr_ray.datasets.reading.rows import Reading, one_class_error, read_rows
-from fedcvr_ray.datasets.reading.schema_file import BUNDLED, load_schema, parse_schema, schema_text
+from fedcvr_ray.datasets.reading.schema_file import BUNDLED, SchemaSource, load_schema, parse_schema
 from fedcvr_ray.datasets.reading.sheet import Sheet
-from fedcvr_ray.datasets.schema import Schema, name_key
+from fedcvr_ray.datasets.schema import Schema, name_key, schema_text
 from fedcvr_ray.datasets.sites import Dataset, Site, make_site
 from fedcvr_ray.datasets.synthetic_sites import synthetic_dataset
 from fedcvr_ray.errors import InputError, suggestion
@@ -55,12 +62,12 @@ class _File:
     read: Reading
     patients: pa.ChunkedArray | None
     repeating: str | None
-    warnings: list[str]
+    doubts: list[Doubt]
 
 
 def load_dataset(
     sites: Source | Mapping[str, Any] = "cardio5",
-    schema: str | Path | Schema | None = None,
+    schema: SchemaSource | None = None,
     site_column: str | None = None,
     heterogeneity: float | None = None,
 ) -> Dataset:
@@ -97,24 +104,25 @@ def _built_in(name: str, heterogeneity: float) -> Dataset:
 @lru_cache(maxsize=4)
 def _stroke_trial(schema_toml: str) -> Dataset:
     """Its rows are public, so those without a label are simply not part of it."""
-    whole = _divide(BUNDLED / "ist.csv.gz", parse_schema(schema_toml), "HOSPNUM")
-    sites = [site.only(~np.isnan(site.labels)) for site in whole.sites]
-    kept = tuple(site for site in sites if len(site.labels))
+    whole = _divide(BUNDLED / "ist.csv.gz", parse_schema(schema_toml), "HOSPNUM", bundled=True)
+    kept = tuple(replace(site, unlabelled=None) for site in whole.sites if len(site.labels))
     return Dataset(whole.schema, kept, public=True, credits=[IST_CREDIT])
 
 
 def read_for_prediction(
-    path: Source, schema: str | Path | Schema, units: Mapping[str, str] | None = None
+    path: Source, schema: SchemaSource, units: Mapping[str, str] | None = None
 ) -> Floats:
     """The raw values of rows that need no label, for `Scaler.apply`."""
     schema = load_schema(schema)
     sheet = read_sheet(path, dict(schema.spellings))
     read = read_rows(sheet, schema, units or {}, labelled=False)
-    if doubts := near_misses(read.absent, read.ignored):
+    if doubts := near_misses(read.absent, read.ignored, schema):
         raise InputError(f"{sheet.place}: {doubts[0]} If not, remove the column.")
     for name, _, doubt in unit_mix_ups(read.values, schema):
         if name not in (units or {}):
             raise InputError(f"{sheet.place}: {doubt} Convert them to the schema's unit.")
+    for warning in once_each(read.odd_cells):
+        print(f"Warning: {warning}", file=sys.stderr)
     return read.values
 
 
@@ -134,7 +142,8 @@ def _from_source(source: Source, schema: Schema, site_column: str | None) -> Dat
             hint = suggestion(str(source), BUILT_IN_SITES) or f" Give a path, or {names}."
             raise InputError(f"sites: there is no file or folder {source}.{hint}")
     if site_column is None:
-        return _from_table({source.stem if isinstance(source, Path) else "site": source}, schema)
+        name = unpacked(source).stem if isinstance(source, Path) else "site"
+        return _from_table({name: source}, schema)
     return _divide(source, schema, site_column)
 
 
@@ -142,20 +151,21 @@ def _from_folder(folder: Path, schema: Schema) -> Dataset:
     paths, others = files_in(folder)
     table: dict[str, Path] = {}
     for path in paths:
-        if table.setdefault(path.stem, path) != path:
+        if table.setdefault(name := unpacked(path).stem, path) != path:
             raise InputError(
-                f"{table[path.stem]} and {path.name} would both be the site {path.stem}. "
+                f"{table[name]} and {path.name} would both be the site {name}. "
                 "Remove or rename one."
             )
     dataset = _from_table(table, schema)
-    unread = [f"{path} was not read. If it is a site, save it as .csv." for path in others]
+    text = "it was not read. If it is a site, save it as .csv."
+    unread = once_each(Doubt("unread", str(path), text) for path in others)
     return replace(dataset, warnings=unread + dataset.warnings)
 
 
 def _from_table(table: Mapping[str, Any], schema: Schema) -> Dataset:
     if not 0 < len(table) <= MAX_SITES:
         raise InputError(f"sites names {len(table):,} sites. Give 1 to {MAX_SITES:,}.")
-    sites, files, bundled, warnings = [], [], [], []
+    sites, files, bundled = [], [], []
     for key, entry in table.items():
         name = str(key)
         is_bundled = isinstance(entry, str) and entry == "bundled"
@@ -168,10 +178,8 @@ def _from_table(table: Mapping[str, Any], schema: Schema) -> Dataset:
         files.append(_read_file(sheet, schema, units, np.zeros(sheet.rows, np.int64)))
         read = files[-1].read
         sites.append(make_site(name, read.values, read.labels, schema, read.absent, read.ignored))
-        if not is_bundled:
-            warnings += site_warnings(sites[-1], schema)
     credits = list(dict.fromkeys(CREDITS[name] for name in bundled))
-    dataset = _assemble(schema, sites, files, warnings)
+    dataset = _assemble(schema, sites, files, bundled)
     return replace(dataset, public=len(bundled) == len(sites), credits=credits)
 
 
@@ -195,7 +203,7 @@ def _own_source(name: str, entry: Any) -> tuple[Source, dict[str, str]]:
     return source, dict(units)
 
 
-def _divide(source: Source, schema: Schema, site_column: str) -> Dataset:
+def _divide(source: Source, schema: Schema, site_column: str, bundled: bool = False) -> Dataset:
     """One site for each value of a column, in alphabetical order, like the files of a folder."""
     if name_key(site_column) in dict(schema.spellings):
         raise InputError(f"site_column = {site_column!r} is in the schema too. Remove it there.")
@@ -213,8 +221,7 @@ def _divide(source: Source, schema: Schema, site_column: str) -> Dataset:
     ]
     if file.patients is not None:
         file = replace(file, patients=file.patients.take(order))
-    warnings = [doubt for site in sites for doubt in site_warnings(site, schema)]
-    return _assemble(schema, sites, [file], warnings)
+    return _assemble(schema, sites, [file], names if bundled else ())
 
 
 def _read_file(
@@ -222,26 +229,30 @@ def _read_file(
 ) -> _File:
     """`owners` numbers each row's site. The `explained` columns do not identify a person."""
     read = read_rows(sheet, schema, units)
-    warnings = list(read.wild_cells)
+    doubts = list(read.odd_cells)
     if sheet.title_rows:
-        warnings.append(
-            f"{sheet.place}: the first {sheet.title_rows} row(s) were taken for a title."
-        )
+        text = f"the first {sheet.title_rows} row(s) were taken for a title."
+        doubts.append(Doubt("title", sheet.place, text))
     if schema.patient:
-        return _File(read, read_patients(sheet, schema.patient, schema.missing), None, warnings)
+        return _File(read, read_patients(sheet, schema.patient, schema.missing), None, doubts)
     explained += (*schema.not_patient, schema.label.name, *schema.label.other_names)
     repeating = repeating_identifiers(sheet, owners, explained, schema.missing)
-    return _File(read, None, next(repeating, None), warnings)
+    return _File(read, None, next(repeating, None), doubts)
 
 
 def _assemble(
-    schema: Schema, sites: list[Site], files: list[_File], warnings: list[str]
+    schema: Schema, sites: list[Site], files: list[_File], bundled: Collection[str]
 ) -> Dataset:
     """Adds what depends on all sites together. The files' rows are in the order of the sites'."""
-    first = sites[0].labels[0]
-    if all((site.labels == first).all() for site in sites):
+    labels = np.concatenate([site.labels for site in sites])
+    if (unlabelled := np.count_nonzero(np.isnan(labels))) == len(labels):
+        raise InputError(
+            f"No row has a label: every cell of {schema.label.name} is a gap. Check that column, "
+            "and the schema's `missing`."
+        )
+    if (first := np.nanmin(labels)) == np.nanmax(labels):
         held = sorted({value for file in files for value in file.read.only_class})
-        raise one_class_error(schema, bool(first), held)
+        raise one_class_error(schema, bool(first), held, bool(unlabelled))
     if columns := [file.patients for file in files if file.patients is not None]:
         sizes = [len(site.labels) for site in sites]
         patients = ranks(columns)
@@ -249,9 +260,13 @@ def _assemble(
             patients = distinct_by_site(patients, np.repeat(np.arange(len(sites)), sizes))
         parts = np.split(patients, np.cumsum(sizes)[:-1])
         sites = [replace(site, patients=part) for site, part in zip(sites, parts, strict=True)]
+    sites = [site.labelled() for site in sites]
+    doubts = [doubt for file in files for doubt in file.doubts]
+    doubts += [d for site in sites if site.name not in bundled for d in site_doubts(site, schema)]
     return Dataset(
         schema,
         tuple(sites),
-        warnings=[warning for file in files for warning in file.warnings] + warnings,
+        warnings=[unlabelled_note(int(unlabelled), len(labels))] * bool(unlabelled)
+        + once_each(doubts),
         repeating_identifier=next(filter(None, (file.repeating for file in files)), None),
     )

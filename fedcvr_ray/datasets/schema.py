@@ -1,10 +1,11 @@
-"""What the columns of a task mean. `reading.schema_file` reads and writes it as TOML."""
+"""What the columns of a task mean, and that as TOML. `reading.schema_file` reads it back."""
 
+import json
 import re
 import unicodedata
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from annotated_types import Interval
 
@@ -55,6 +56,8 @@ class Feature:
     """A number beyond these counts as the nearer one. A gap stays a gap."""
     other: bool = False
     """Whether a category accepts values that are not among its codes, as one further input."""
+    text_is_gap: bool = False
+    """Whether text among a column's numbers counts as a gap, with a warning, and is no error."""
 
     @property
     def words(self) -> dict[str, float]:
@@ -121,6 +124,9 @@ class Schema:
     not_patient: tuple[str, ...] = ()
     """Columns that look like a person's identifier and are not."""
 
+    def __str__(self) -> str:
+        return schema_text(self)
+
     def position(self, feature: str) -> int:
         return list(self.features).index(feature)
 
@@ -158,3 +164,45 @@ class Schema:
             else:
                 inputs.append(Input(name, position))
         return inputs
+
+
+def schema_table(schema: Schema) -> dict[str, Any]:
+    """The schema in the shape of its TOML file, without the keys that have their defaults."""
+    features = {name: _stated(feature) for name, feature in schema.features.items()}
+    tables = {"label": _stated(schema.label), "features": features}
+    return {"public": schema.public} | _stated(schema) | tables
+
+
+def schema_text(schema: Schema) -> str:
+    """TOML with a line for each feature. `tomli_w` would take a line for each key and each code."""
+    table = schema_table(schema)
+    label, features = table.pop("label"), table.pop("features")
+    lines = [*_pairs(table), "", "[label]", *_pairs(label), "", "[features]", *_pairs(features)]
+    return "\n".join(lines) + "\n"
+
+
+def _stated(part: Schema | Label | Feature) -> dict[str, Any]:
+    return {
+        key.name: value
+        for key in fields(part)
+        if (value := getattr(part, key.name)) != {}
+        and (value != key.default or key.name in ("centre", "scale"))
+    }
+
+
+def _pairs(table: dict[str, Any]) -> list[str]:
+    return [
+        f"{key if re.fullmatch(r'[A-Za-z0-9_-]+', key) else _toml(key)} = {_toml(value)}"
+        for key, value in table.items()
+    ]
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{ {', '.join(_pairs(value))} }}"
+    if isinstance(value, tuple | list):
+        return f"[{', '.join(map(_toml, value))}]"
+    if isinstance(value, str | bool):
+        # JSON's strings are TOML's, but for one control character that JSON leaves bare.
+        return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    return repr(float(value)).removesuffix(".0")

@@ -15,7 +15,7 @@ from fedcvr_ray.datasets.schema import Schema
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    """One institution's rows. The arrays may be read-only."""
+    """One institution's rows that have a label. The arrays may be read-only."""
 
     name: str
     values: Floats = field(repr=False)
@@ -30,6 +30,11 @@ class Site:
 
     None if the schema names no `patient`, so that each row is a person.
     """
+    unlabelled: Integers | None = field(default=None, repr=False)
+    """For each row that had no label, its patient, or else its position among all the site's rows.
+
+    This is all that is kept of those rows, so that their people stay on the roster.
+    """
     number: int = 0
     """Its position in the data set, which keys its split. `Dataset` sets it."""
     also_elsewhere: Integers | None = field(default=None, repr=False)
@@ -37,7 +42,7 @@ class Site:
 
     @cached_property
     def roster(self) -> Roster:
-        return Roster(self.patients, len(self.labels))
+        return Roster(self.patients, len(self.labels), self.unlabelled)
 
     def only(self, rows: slice | NDArray[np.bool_]) -> "Site":
         return replace(
@@ -47,6 +52,18 @@ class Site:
             labels=self.labels[rows],
             patients=None if self.patients is None else self.patients[rows],
         )
+
+    def labelled(self) -> "Site":
+        """Sets aside the rows whose label is NaN."""
+        gaps = np.isnan(self.labels)
+        if not gaps.any():
+            return self
+        people = np.flatnonzero(gaps) if self.patients is None else self.patients[gaps]
+        return replace(self.only(~gaps), unlabelled=people)
+
+    @property
+    def unlabelled_rows(self) -> int:
+        return 0 if self.unlabelled is None else len(self.unlabelled)
 
 
 def make_site(
@@ -88,6 +105,14 @@ class Dataset:
         return [one.name for one in self.schema.inputs]
 
     @cached_property
+    def unlabelled(self) -> tuple[int, int]:
+        """How many rows have no label, and how many people have such a row."""
+        parts = [site.unlabelled for site in self.sites if site.unlabelled is not None]
+        rows = sum(map(len, parts))
+        by_patient = rows and self.schema.patient
+        return rows, len(np.unique(np.concatenate(parts))) if by_patient else rows
+
+    @cached_property
     def digest(self) -> str:
         """A hash of the schema and of each site's name and rows, however they were saved."""
         digest = hashlib.sha256(repr((self.schema, self.repeating_identifier)).encode())
@@ -97,4 +122,6 @@ class Dataset:
             digest.update(site.labels.ravel().data)
             if site.patients is not None:
                 digest.update(site.patients.ravel().data)
+            if site.unlabelled is not None:
+                digest.update(site.unlabelled.data)
         return digest.hexdigest()

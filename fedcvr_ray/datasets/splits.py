@@ -42,10 +42,11 @@ def split_patients(site: Site, settings: Settings, validating: bool) -> Split:
 
 
 def count_split(site: Site, settings: Settings, validating: bool) -> tuple[int, int, int]:
-    """The training patients, their rows, and the patients held out."""
-    if site.patients is not None or site.name == settings.holdout:
-        training, held_out = split_patients(site, settings, validating)
-        return len(training), len(site.roster.rows(training)[0]), len(held_out)
+    """The training patients, their rows, and the rows held out."""
+    if site.patients is not None or site.unlabelled_rows or site.name == settings.holdout:
+        split = split_patients(site, settings, validating)
+        training, held_out = (len(site.roster.rows(side)[0]) for side in split)
+        return len(split.training), training, held_out
     rows = site.roster.size
     kept = _kept(rows, TEST_SHARES[settings.split])
     if validating:
@@ -72,7 +73,8 @@ def _divide(site: Site, places: Integers, settings: Settings, share: float, part
         by_label: Callable[[Floats, float, int], Split] = _split
         if settings.split == "flamby" and part == "test":
             by_label, seed = _flamby_split, FLAMBY_SEED
-        own = by_label(site.roster.highest(site.labels)[places], share, seed)
+        # A patient with no label goes with the negative ones.
+        own = by_label(np.nan_to_num(site.roster.highest(site.labels)[places]), share, seed)
     return Split(
         np.concatenate([places[own.training], shared[~held]]),
         np.concatenate([places[own.held_out], shared[held]]),

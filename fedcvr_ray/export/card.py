@@ -80,6 +80,9 @@ def _sizes(row: dict[str, Any]) -> str:
         if rows is not None:
             whose = "" if patients in (None, rows) else f", of {patients:,} patients"
             sentences += f"{name} rows: {rows:,}{whose}. "
+    if (unlabelled := row.get("unlabelled_rows", 0)) != 0:
+        count = "withheld" if unlabelled is None else f"{unlabelled:,}"
+        sentences += f"Rows with no label, which were not used: {count}. "
     return sentences
 
 

@@ -10,7 +10,8 @@ import safetensors
 import safetensors.numpy
 
 from fedcvr_ray.arrays import Doubles, Table
-from fedcvr_ray.datasets.reading.schema_file import parse_schema, schema_text
+from fedcvr_ray.datasets.reading.schema_file import parse_schema
+from fedcvr_ray.datasets.schema import schema_text
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.export.preprocessing import InputRecipe
 

@@ -1,7 +1,7 @@
 """Risks for new rows, through the same reader, scaler and kernel as a run's test rows."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +9,12 @@ import pandas as pd
 
 from fedcvr_ray.arrays import Floats, Table
 from fedcvr_ray.datasets.loading import read_for_prediction
+from fedcvr_ray.datasets.reading.rows import WILD_SCALES
+from fedcvr_ray.datasets.scaling import measurements
 from fedcvr_ray.errors import InputError, suggestion
 from fedcvr_ray.evaluation.risk import risks
 from fedcvr_ray.export.package import Package
-from fedcvr_ray.export.preprocessing import ANY_SITE
+from fedcvr_ray.export.preprocessing import ANY_SITE, InputRecipe
 from fedcvr_ray.settings import Settings, is_built_in_model
 from fedcvr_ray.study.trained import probe_logits
 from fedcvr_ray.training.model import Model, build_model
@@ -41,13 +43,8 @@ def predict(
             else f"{export} is damaged: its weights are not those that were exported. Export again."
         )
     raw = read_for_prediction(rows, recipe.reading_schema, units)
-    for name, unknown in recipe.unknown_codes(raw).items():
-        if unknown.any():
-            print(
-                f"Warning: {name} has a code that this export does not list in {unknown.sum():,} "
-                f"of {len(raw):,} rows, first in row {unknown.argmax() + 1}. It counts as a gap.",
-                file=sys.stderr,
-            )
+    for warning in _warnings(raw, recipe, site):
+        print(f"Warning: {warning}", file=sys.stderr)
     logits = model.logits(weights[None], recipe.apply(raw, site))[0]
     if not np.isfinite(logits).all():
         row = int(np.isfinite(logits).argmin()) + 1
@@ -61,6 +58,41 @@ def predict(
             "logit": logits.astype(np.float64),
         }
     )
+
+
+def _warnings(raw: Floats, recipe: InputRecipe, site: str) -> Iterator[str]:
+    """About rows whose risk does not mean what it seems to."""
+
+    def among(rows: np.ndarray) -> str:
+        return f"in {rows.sum():,} of {len(raw):,} rows, first in row {rows.argmax() + 1}"
+
+    for name, unknown in recipe.unknown_codes(raw).items():
+        if unknown.any():
+            yield (
+                f"{name} has a code that this export does not list {among(unknown)}. It counts as "
+                "a gap."
+            )
+    schema, (_, centres, scales) = recipe.schema, recipe.scalers[site]
+    features = list(schema.features.items())
+    for one, centre, scale in zip(recipe.inputs, centres, scales, strict=True):
+        name, feature = features[one.position]
+        # A range was checked in reading, and vouches for all that it allows.
+        if one.level is not None or feature.codes or feature.range:
+            continue
+        reach = np.inf if (centre, scale) == (0, 1) else WILD_SCALES * scale
+        low, high = np.array(feature.limits or (centre - reach, centre + reach), np.float32)
+        values = raw[:, one.position]
+        if (
+            wild := ((values < low) | (values > high)) & ~np.isin(values, feature.not_measured)
+        ).any():
+            effect = "It counts as the nearer limit" if feature.limits else "Its risk is a guess"
+            yield (
+                f"{name} is outside {low:g} to {high:g} {among(wild)}. {effect}. Check the value "
+                "and its unit."
+            )
+    gaps = np.isnan(measurements(raw, schema, recipe.kind)).T
+    if absent := [name for name, own in zip(schema.features, gaps, strict=True) if own.all()]:
+        yield f"no row has a value of {', '.join(absent)}, so the risks rest on the other features."
 
 
 def _scaling_site(package: Package, site: str | None) -> str:

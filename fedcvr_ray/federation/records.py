@@ -101,6 +101,8 @@ def _summary(run: Run) -> dict[str, Any]:
         **dict.fromkeys(run.task.metrics),
         "training_rows": run.layout.training_rows,
         "training_patients": run.layout.training_patients,
+        "unlabelled_rows": run.unlabelled[0],
+        "unlabelled_patients": run.unlabelled[1],
         "test_rows": None,
         "local_steps_total": None,
         "bytes_sent": None,

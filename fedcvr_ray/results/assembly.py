@@ -36,6 +36,8 @@ COLUMN_TYPES = (
         [
             "diverged_round",
             "rounds_withheld",
+            "unlabelled_rows",
+            "unlabelled_patients",
             "test_rows",
             "test_positives",
             "test_patients",

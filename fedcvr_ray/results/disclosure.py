@@ -38,6 +38,7 @@ _ABOUT_THE_RUN = (
 _ABOUT_A_ROUND = ("round", "epsilon", "update_norm", "bytes_sent")
 _TRAINING_COUNTS = ("training_rows", "training_patients", "local_steps_total")
 _TEST_COUNTS = ("test_rows", "test_positives", "test_patients")
+_UNLABELLED_COUNTS = ("unlabelled_rows", "unlabelled_patients")
 _GROUP_COUNTS = ("rows", "positives", "patients")
 _OF_ALL_ROWS = (
     "auc", "auprc", "brier", "log_loss", *CALIBRATION, "calibration_error", "calibration_bias",
@@ -83,9 +84,14 @@ def shareable_record(record: RunRecord, benchmark: bool) -> RunRecord:
         allowed -= {*_AT_THE_THRESHOLD}
     if _training_counts_are_safe(record, test):
         allowed |= {*_TRAINING_COUNTS}
+    if not is_small(row.get("unlabelled_patients") or 0):
+        allowed |= {*_UNLABELLED_COUNTS}
+    if row.get("unlabelled_rows"):
+        # It counts the roster, so less the labelled patients it could leave a small count.
+        allowed -= {"training_patients"}
     settings = (*DECLARED, *(row.get("own_settings") or "").split(","))
     allowed |= {*settings, *_ABOUT_THE_RUN}
-    known = {*_FIGURES, *_TEST_COUNTS, *_TRAINING_COUNTS}
+    known = {*_FIGURES, *_TEST_COUNTS, *_TRAINING_COUNTS, *_UNLABELLED_COUNTS}
     summary = {
         name: value if name in allowed else None
         for name, value in row.items()
@@ -337,7 +343,7 @@ def _rounds(
 
 
 def _few_train(row: Mapping[str, Any]) -> bool:
-    return bool(is_small(row.get("training_patients") or row.get("training_rows") or 0))
+    return any(is_small(row.get(name) or 0) for name in ("training_patients", "training_rows"))
 
 
 def _training_counts_are_safe(record: RunRecord, test: _TestRows | None) -> bool:

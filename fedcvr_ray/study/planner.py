@@ -148,6 +148,7 @@ class Planner:
             settings=settings,
             validating=validating,
             data_digest=dataset.digest,
+            unlabelled=dataset.unlabelled,
             layout=layout,
             task=TASK,
             model=self._model(settings),

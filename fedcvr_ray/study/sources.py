@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from fedcvr_ray.datasets.schema import Schema, schema_table
 from fedcvr_ray.errors import InputError, suggestion
 from fedcvr_ray.settings import (
     BASELINES,
@@ -132,6 +133,11 @@ def _located(name: str, value: Any, base: Path, place: str) -> tuple[str, Any]:
                 "set of that name. Give the site another name."
             )
         return label, table
+    if name == "schema" and isinstance(value, Schema | Mapping):
+        from fedcvr_ray.datasets.reading.schema_file import checked_schema
+
+        schema = checked_schema(value, f"{place}, schema")
+        return f"schema of {schema.label.name}", schema
     if name == "sites" and hasattr(value, "columns"):
         return "DataFrame", value
     if name in ("model", "strategy") and (callable(value) or overridden(value)):
@@ -154,12 +160,13 @@ def _site_entry(entry: Any, base: Path) -> Any:
 def _same(first: Any, second: Any) -> bool:
     if isinstance(first, Mapping) and isinstance(second, Mapping):
         return list(first) == list(second) and all(_same(first[k], second[k]) for k in first)
-    return first is second or (
-        isinstance(first, str) and isinstance(second, str) and first == second
-    )
+    comparable = isinstance(first, str | Schema) and isinstance(second, str | Schema)
+    return first is second or (comparable and str(first) == str(second))
 
 
 def _storable(source: Any) -> Any:
+    if isinstance(source, Schema):
+        return schema_table(source)
     if isinstance(source, Mapping):
         return {key: _storable(value) for key, value in source.items()}
     return source if isinstance(source, (str, int, float)) else IN_MEMORY

@@ -11,9 +11,9 @@ import pandas as pd
 
 from fedcvr_ray.arrays import Doubles, Floats, Integers, Table
 from fedcvr_ray.datasets.held_out import scaling_rows, site_scaler
-from fedcvr_ray.datasets.reading.schema_file import parse_schema, schema_text
+from fedcvr_ray.datasets.reading.schema_file import parse_schema
 from fedcvr_ray.datasets.scaling import Preprocessing, measurements
-from fedcvr_ray.datasets.schema import Schema
+from fedcvr_ray.datasets.schema import Schema, schema_text
 from fedcvr_ray.datasets.sites import Dataset, Site
 from fedcvr_ray.results.packing import Packed
 from fedcvr_ray.settings import Settings, is_built_in_model

@@ -43,10 +43,13 @@ class LocalPlan:
         )
 
     def steps(self, sizes: Integers) -> Integers:
-        """The steps that clients of these sizes take in a round, without DP-SGD."""
-        sizes = np.asarray(sizes, np.int64)
+        """The steps that clients of these sizes take in a round, without DP-SGD.
+
+        A client with no rows steps too, with a gradient of zero, so that a strategy's terms apply.
+        """
+        sizes = np.maximum(sizes, 1, dtype=np.int64)
         if self.local_steps is not None:
-            return np.sign(sizes) * self.local_steps
+            return np.full_like(sizes, self.local_steps)
         return sizes // -self.batch_size * -(self.local_epochs or 0)
 
 

@@ -1,3 +1,5 @@
+import tomllib
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -7,14 +9,17 @@ from hypothesis import strategies as st
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
+from fedcvr_ray.datasets.held_out import held_out
 from fedcvr_ray.datasets.loading import load_dataset, read_for_prediction
 from fedcvr_ray.datasets.reading.drafted_columns import Column, draft_feature
 from fedcvr_ray.datasets.reading.drafting import draft_schema
 from fedcvr_ray.datasets.reading.schema_file import parse_schema
 from fedcvr_ray.datasets.scaling import fixed_scaler
 from fedcvr_ray.errors import InputError
+from fedcvr_ray.settings import Settings
 
 ROWS = 1000
+NOISE = np.random.default_rng(9).normal(50, 10, ROWS).round()
 
 
 @pytest.fixture
@@ -30,7 +35,7 @@ def drafted(saved):
     return draft
 
 
-@pytest.mark.parametrize("wild", [[13500], [-1e9], [9999] * 15])
+@pytest.mark.parametrize("wild", [[13500], [-1e9], [8888] * 15])
 def test_wild_values_are_named_and_do_not_wreck_a_fit(wild, drafted):
     rng = np.random.default_rng(0)
     clean = rng.normal([130, 60], [20, 10], (ROWS, 2)).round()
@@ -90,9 +95,120 @@ def test_the_draft_shows_nothing_that_fewer_than_five_people_have(drafted):
 def test_the_draft_lists_both_sides_of_the_label_but_no_rare_value(drafted):
     y = np.resize([0, 1, 2, 3, 9], ROWS)
     y[10] = 77
-    schema, said, _ = drafted({"x": np.arange(ROWS), "y": y}, positive=["1", "2"])
+    schema, said, _ = drafted({"x": NOISE, "y": y}, positive=["1", "2"])
     assert "Positive: 1, 2. Negative: 0, 3, 9." in said and schema.label.negative == (0, 3, 9)
     assert "are not listed" in said and "line 12, column y" in said
+
+
+def test_unknown_outcomes_are_drafted_as_missing(drafted):
+    y = np.resize(["0", "1", "2", "3", "9", "", "Unknown", "3"], ROWS)
+    schema, said, path = drafted({"x": NOISE, "y": y}, positive=["1.0", 2], missing=["0", "9"])
+    assert "Positive: 1, 2. Negative: 3. Unknown: 0, 9, unknown." in said and "500 of 1,000" in said
+    assert load_dataset(path, schema).sites[0].labels.tolist() == [1, 1, 0, 0] * 125
+    with pytest.raises(InputError, match="has no value '4'"):
+        drafted({"x": NOISE, "y": y}, positive=["4"])
+
+
+def test_stray_text_and_codes_among_numbers_are_gaps(drafted):
+    stray, words, coded = NOISE.astype(object), NOISE.astype(object), NOISE.copy()
+    stray[3], words[:30], coded[:30] = "11A", "refused", 999
+    schema, said, path = drafted({"stray": stray, "words": words, "coded": coded})
+    assert "11a" not in said.lower() and "line 5, column stray" in said
+    dataset = load_dataset(path, schema)
+    assert np.isnan(dataset.sites[0].values).sum(axis=0).tolist() == [1, 30, 30]
+    assert "line 5, column stray" in dataset.warnings[0]
+
+
+def test_a_draft_is_written_even_if_training_would_refuse_the_file(saved):
+    for content, note in (
+        ("x,y\n" + '"1,234",0\n"2,345",1\n"3,456",0\n' * 9, "Mend this before training"),
+        ("x,X,y\n" + "1,2,0\n2,1,1\n" * 9, "two columns have this name"),
+        ('"a\nb",y\n' + "1,0\n1,1\n" * 9, "No column can be a feature"),
+    ):
+        draft = draft_schema([saved(content)])
+        assert tomllib.loads(draft.text)["label"]["name"] == "y" and note in " ".join(draft.notes)
+
+
+def test_many_codes_make_a_category_on_one_line(drafted):
+    rng = np.random.default_rng(2)
+    country = np.minimum(rng.geometric(0.08, ROWS), 41)
+    columns = {
+        "country": [f"land {n}" for n in country],
+        "gp": [f"dr {n}" for n in rng.integers(70, size=ROWS)],
+    }
+    schema, _, path = drafted(columns)
+    assert len(schema.features["country"].codes) == (np.bincount(country) >= 5).sum() > 25
+    assert len(schema.features["gp"].codes) == 50 and str(schema).count("\n") < 12
+    assert "gp=(other)" in load_dataset(path, schema).feature_names
+
+
+SHUFFLED = np.random.default_rng(3).permutation(ROWS)
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "reason"),
+    [
+        ("row.names", SHUFFLED * 7, "only numbers the rows"),
+        ("Fall", np.arange(ROWS) + 101, "only numbers the rows"),
+        ("form", SHUFFLED, "only numbers the rows"),
+        ("sample", 4_000_000 + SHUFFLED * 613, "only numbers the rows"),
+        ("chart", [f"K{n:05}" for n in SHUFFLED], "identifier"),
+        ("seen", pd.Timestamp("2020") + pd.to_timedelta(SHUFFLED % 30, "D"), "dates"),
+        ("born", [f"{n % 28 + 1}.{n % 12 + 1}.19{n % 90 + 10}" for n in SHUFFLED], "dates"),
+        ("weight", [f"{n:.0f} kg" for n in NOISE], "units"),
+        ("remark", [f"seen {n} times" for n in SHUFFLED], "free text"),
+        ("arm", ["a"] * ROWS, "one value only"),
+        ("spare", [None] * ROWS, "is empty"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_column_is_left_out_for_its_true_reason(name, cells, reason, saved):
+    rows = pd.DataFrame({name: cells, "x": NOISE, "cost": SHUFFLED**2, "y": NOISE % 2})
+    draft = draft_schema([saved(rows.to_csv(index=False))], exclude=["X"])
+    assert list(draft.schema.features) == ["cost"]
+    (sentence,) = draft.left_out
+    assert (
+        reason in sentence
+        and sentence.endswith(f": {name}.")
+        and f"# {sentence[:60]}" in draft.text
+    )
+
+
+def test_columns_that_give_the_outcome_away_are_left_out_unless_asked_for(drafted):
+    rng = np.random.default_rng(4)
+    risk, chance = rng.normal(size=ROWS), rng.random(ROWS)
+    died = 2.5 * risk - 2 + rng.logistic(size=ROWS) > 0
+    later = {
+        "status": np.where(died, 2, rng.choice([1, 3, 4, 5, 6, 7], ROWS)),
+        "days": np.where(died, 170 * chance, 180 + 20 * chance).round(),
+        "died_on_ward": died & (chance < 0.2),
+        "autopsy_weight": np.where(died & (chance < 0.3), NOISE, np.nan),
+        "home": np.where(died, None, rng.choice(["own", "care"], ROWS)),
+    }
+    columns = later | {"risk": risk, "frail": risk > 1, "y": died}
+    schema, said, _ = drafted(columns)
+    assert list(schema.features) == ["risk", "frail"] and all(name in said for name in later)
+    schema, said, _ = drafted(columns, features=["Risk", "days"])
+    assert list(schema.features) == ["risk", "days"] and "Kept as asked" in said
+    with pytest.raises(InputError, match="Did you mean risk"):
+        drafted(columns, features=["risky"])
+
+
+@pytest.mark.parametrize(
+    ("name", "codes", "groups"),
+    [
+        ("Sex", [1, 2], ["1", "2"]),
+        ("gender", [1, 2, 9], ["1", "2", "9"]),
+        ("male", [0, 1], ["female", "male"]),
+        ("is_female", ["no", "yes"], ["male", "female"]),
+    ],
+)
+def test_sex_and_age_are_recognised(name, codes, groups, drafted):
+    cells = np.random.default_rng(5).choice(codes, ROWS)
+    schema, _, path = drafted({name: cells, "Age (years)": NOISE})
+    subgroups = held_out(load_dataset(path, schema), Settings(), False).subgroups
+    found = {group: rows.sum() for (kind, group), rows in subgroups.items() if kind == "sex"}
+    assert list(found) == groups and sum(found.values()) == 200 and schema.age == "Age (years)"
 
 
 def test_data_of_one_class_are_refused_with_their_coding(cleveland):

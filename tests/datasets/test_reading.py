@@ -1,7 +1,9 @@
+import gzip
 import io
 
 import numpy as np
 import pandas as pd
+import pyreadstat
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -18,6 +20,13 @@ def text(frame, **options):
 def binary(write):
     buffer = io.BytesIO()
     write(buffer)
+    return buffer.getvalue()
+
+
+def workbook(**sheets):
+    with pd.ExcelWriter(buffer := io.BytesIO()) as book:
+        for name, frame in sheets.items():
+            frame.to_excel(book, sheet_name=name, index=False)
     return buffer.getvalue()
 
 
@@ -50,6 +59,19 @@ COPIES = {
     "typed.parquet": lambda f: binary(
         f.assign(fbs=f.fbs > 0, cp=f.cp.astype("category")).to_parquet
     ),
+    "single-quotes.csv": lambda f: text(f, quoting=1, quotechar="'"),
+    "full-stops.csv": lambda f: text(f, na_rep="."),
+    "packed.csv.gz": lambda f: gzip.compress(text(f).encode()),
+    "labelled.dta": lambda f: binary(
+        f.assign(sex=pd.Categorical.from_codes(1 - f.sex, ["Male", "Female"])).to_stata
+    ),
+    "weka.arff": lambda f: (
+        "% A comment\n@relation heart\n"
+        + "".join(f"@attribute {name} {'{0, 1}' if name == 'sex' else 'real'}\n" for name in f)
+        + "@data\n"
+        + text(f, header=False, na_rep="?")
+    ),
+    "sheets.xlsx": lambda f: workbook(codes=pd.DataFrame({"name": list(f)}), rows=f, blank=f[:0]),
     "offset.xlsx": lambda f: binary(lambda to: f.to_excel(to, startrow=2, startcol=1)),
 }
 
@@ -59,6 +81,52 @@ def test_a_copy_saved_another_way_is_the_same_site(name, cleveland, saved, five)
     (site,) = load_dataset(saved(COPIES[name](cleveland), name)).sites
     for array in ("values", "features", "labels"):
         np.testing.assert_array_equal(getattr(site, array), getattr(five.sites[1], array))
+
+
+@pytest.mark.parametrize("writer", ["sav", "xport"])
+def test_spss_and_sas_files_are_read_whole_or_refused(writer, cleveland, tmp_path, five):
+    path = tmp_path / f"a.{writer.replace('xport', 'xpt')}"
+    # Value labels that cover only some values leave the column as numbers.
+    labels = {"variable_value_labels": {"age": {77: "oldest"}}} if writer == "sav" else {}
+    getattr(pyreadstat, f"write_{writer}")(cleveland, path, **labels)
+    np.testing.assert_array_equal(load_dataset(tmp_path).sites[0].values, five.sites[1].values)
+    path.write_bytes(path.read_bytes()[:5001])
+    with pytest.raises(InputError, match="Save it again"):
+        load_dataset(path)
+
+
+def test_a_workbook_is_not_misread_in_silence(cleveland, saved):
+    with pytest.raises(InputError, match=r"several sheets.*\(a, b\)"):
+        load_dataset(saved(workbook(a=cleveland[:9], b=cleveland[9:18]), "a.xlsx"))
+    with pytest.raises(InputError, match="cell E2 holds a formula"):
+        load_dataset(saved(workbook(a=cleveland[:9].assign(chol="=200+33")), "a.xlsx"))
+
+
+def test_a_damaged_gzip_file_is_refused(cleveland, saved):
+    for content in (gzip.compress(text(cleveland).encode())[:500], text(cleveland)):
+        with pytest.raises(InputError, match="damaged"):
+            load_dataset(saved(content, "a.csv.gz"))
+
+
+@pytest.mark.parametrize(
+    "renamed", [{"sex": "Gender"}, {"chol": "totChol_filled"}, {"age": "patient age"}]
+)
+def test_a_known_column_under_another_name_is_named(renamed, cleveland):
+    ((feature, column),) = renamed.items()
+    (warning,) = load_dataset(cleveland.rename(columns=renamed)).warnings
+    assert f"{feature} is absent, and the column {column!r} is ignored" in warning
+
+
+def test_rows_without_a_label_are_set_aside_and_counted(saved):
+    rows = ["50,1,120,200,", "NA,NA,NA,NA,NA", "51,1,120,200,-9"]
+    dataset = load_dataset(saved(HEADER + ROW + "\n".join(rows) + "\n" + ILL))
+    (site,) = dataset.sites
+    assert site.values[:, 0].tolist() == [61, 58] and site.labels.tolist() == [0, 1]
+    assert site.roster.size == 5 and "3 of 5" in dataset.warnings[0]
+    with pytest.raises(InputError, match="No row has a label"):
+        load_dataset(saved(HEADER + "\n".join(rows)))
+    with pytest.raises(InputError, match="never a negative one"):
+        load_dataset(saved(HEADER + ILL + "\n".join(rows)))
 
 
 @pytest.mark.parametrize("renamed", [{"male": "sex"}, {"TenYearCHD": "CHD"}])
@@ -124,8 +192,6 @@ ILL = "58,0,141,230,1\n"
         ("Title\n\n" + HEADER + ROW + "\n,,,,\n61,1,137,high,0", "line 7, column chol: 'high'"),
         (HEADER + ROW + "611,1,137,244,0\n", "line 3, column age: '611' is not a number from 0"),
         (HEADER + ROW + "61,1,137,inf,0\n", "line 3, column chol"),
-        (HEADER + ROW + "61,1,137,244,\n", "line 3, column num: an empty cell"),
-        (HEADER + ROW + "NA,NA,NA,NA,NA\n", "line 3, column num"),
         (HEADER + ROW + "61,1,137,244,7\n", "line 3, column num: '7'"),
         (HEADER + ROW + "61,1,137,0\n", "line 3: expected 5 cells, found 4"),
         (HEADER + ROW + '61,1,137,"1,044",0\n', "line 3, column chol: '1,044' could be"),
@@ -173,7 +239,9 @@ def test_an_error_quotes_one_cell_of_a_row(saved):
     assert [cell in said for cell in ("611", "31337", "999", "2444")] == [True, False, False, False]
 
 
-@pytest.mark.parametrize("name", ["a.parquet", "a.xlsx", "a.xls"])
+@pytest.mark.parametrize(
+    "name", ["a.parquet", "a.xlsx", "a.xls", "a.dta", "a.sas7bdat", "a.arff", "a.rds"]
+)
 def test_a_file_that_is_not_what_its_name_says(name, saved):
     with pytest.raises(InputError, match="Save it"):
         load_dataset(saved(HEADER + ROW, name))
@@ -183,6 +251,8 @@ def test_an_oversized_file_is_refused(saved, monkeypatch):
     monkeypatch.setattr("fedcvr_ray.datasets.reading.delimited.MAX_TEXT_BYTES", 1000)
     with pytest.raises(InputError, match="the limit"):
         load_dataset(saved(HEADER + ROW * 100))
+    with pytest.raises(InputError, match="unpacks to over"):
+        load_dataset(saved(gzip.compress((HEADER + ROW * 100).encode()), "a.csv.gz"))
 
 
 @pytest.mark.parametrize(
@@ -210,6 +280,6 @@ def test_any_text_is_read_whole_or_refused(tmp_path_factory, start, rest):
     except InputError:
         return
     assert (
-        len(site.labels)
+        site.roster.size
         == sum(bool(line.strip(', \t"')) for line in (start + rest).splitlines()) - 1
     )

@@ -1,17 +1,23 @@
 import argparse
 import json
+import tomllib
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from sklearn.datasets import load_breast_cancer
 
+import fedcvr_ray
 from fedcvr_ray.cli import data
 from fedcvr_ray.datasets.loading import load_dataset
-from fedcvr_ray.datasets.reading.schema_file import load_schema, parse_schema, schema_text
+from fedcvr_ray.datasets.reading.schema_file import load_schema, parse_schema
 from fedcvr_ray.datasets.scaling import measurements
+from fedcvr_ray.datasets.schema import Feature, Label, Schema, name_key, schema_text
 from fedcvr_ray.errors import InputError
+from fedcvr_ray.study.reading import study_from
 
 EXAMPLE = Path(__file__).parents[2] / "data" / "example-schema.toml"
 LABEL = '[label]\nname = "y"\nabove = 0\n'
@@ -78,6 +84,7 @@ def test_a_written_schema_reads_back():
         ("patient = 'X'\n" + LABEL + "[features.x]", "cannot be a feature"),
         ("patient_per_site = true\n" + LABEL + "[features.x]", "needs `patient`"),
         (LABEL + "[features.x]\nlimits = [2, 1]", "low below high"),
+        ("label = {name='y', positive=[1], negative=[0], missing=['1']}\n[features.x]", "one list"),
         (LABEL + "[features.x]\nother = true", 'needs kind = "category"'),
         ("age = 'z'\n" + LABEL + "[features.x]", "must name a feature"),
     ],
@@ -106,7 +113,7 @@ def test_a_draft_scales_the_breast_cancer_data(public, tmp_path):
 
 def test_a_draft_leaves_out_identifiers_and_asks_what_is_positive(saved, capsys):
     rows = [
-        f"{i},Patient {i},{'ab'[i % 2]},{i - 9 * (i == 0)},{['dead', 'alive'][i > 2]}"
+        f"{i},Patient {i},{'ab'[i % 2]},{i * i - 9 * (i == 0)},{['dead', 'alive'][i > 2]}"
         for i in range(12)
     ]
     path = saved("\n".join(["PatientID,name,ward,dose,state", *rows]))
@@ -139,3 +146,36 @@ def test_check_reports_what_was_read(cleveland, saved, capsys):
     assert "rename the column" in site["warnings"][0]
     fedcvr_data("check")
     assert "switzerland: 123 rows, 115 positive (93.5%)" in capsys.readouterr().out
+
+
+def test_check_sums_up_many_sites_and_says_each_warning_once(cleveland, saved, capsys):
+    rows = cleveland.assign(site=np.arange(303) // 3, num=cleveland.num.where(cleveland.index > 6))
+    path = saved(rows.rename(columns={"sex": "gender"}).to_csv(index=False))
+    fedcvr_data("check", path, "--site-column", "site")
+    out, err = capsys.readouterr()
+    assert f"101 sites: 296 rows, {(rows.num > 0).sum()} positive" in out and "unlabelled  7" in out
+    assert len(out.splitlines()) < 10 and len(err.splitlines()) == 4
+    assert err.count("has the same label") == err.count("'gender' is ignored") == 1
+
+
+@settings(max_examples=50)
+@given(st.text(min_size=1).filter(lambda name: name_key(name) != "y"), st.text())
+def test_any_name_or_code_survives_writing(name, code):
+    schema = Schema(Label("y", above=0.0), {name: Feature("code", codes={code: 1e-7})})
+    assert parse_schema(str(schema)) == schema
+
+
+def test_a_schema_may_be_an_object_or_a_dict(cleveland, saved, capsys):
+    rows = cleveland.assign(site=np.arange(303) % 2)
+    schema = fedcvr_ray.draft_schema(
+        rows, label="num", positive=range(1, 5), exclude="thal", site_column="site", public=True
+    )
+    assert "Positive: 1, 2, 3, 4" in capsys.readouterr().err and len(schema.features) == 12
+    forms = [schema, tomllib.loads(str(schema)), saved(str(schema), "schema.toml")]
+    data = {"sites": str(saved(rows.to_csv(index=False))), "site_column": "site", "rounds": 2}
+    assert len({fedcvr_ray.run(**data, schema=form).runs.run_id[0] for form in forms}) == 1
+
+    stored = saved(study_from(data | {"schema": schema}, {}).to_toml(), "study.toml")
+    assert schema in study_from(stored, {}).sources.given.values()
+    with pytest.raises(InputError, match=r"run\(\), schema: features.age.center is not a key"):
+        fedcvr_ray.run(**data, schema=forms[1] | {"features": {"age": {"center": 50}}})

@@ -147,6 +147,16 @@ def test_an_unlisted_code_is_a_gap_or_is_pooled(folder, run_ids, rows, tmp_path,
     assert predict(model, blanked)["risk"][0] == risks[0]
 
 
+def test_a_wild_value_and_an_absent_feature_are_flagged(folder, run_ids, rows, tmp_path, capsys):
+    model, _ = export_run(folder, run_ids["fixed"], tmp_path)
+    predict(model, rows[1:2].assign(age=75, weight=250))
+    assert "Check the value" not in capsys.readouterr().err
+    predict(model, rows[1:2].assign(age=700, weight=8000).drop(columns="stage"))
+    said = capsys.readouterr().err
+    assert "age is outside 45 to 75 in 1 of 1 rows" in said and "weight is outside" in said
+    assert "no row has a value of stage" in said
+
+
 def test_statistics_of_a_few_people_are_withheld(folder, run_ids, rows, tmp_path):
     model, _ = export_run(folder, run_ids["site"], tmp_path)
     scalers = preprocessing_of(model)["scalers"]

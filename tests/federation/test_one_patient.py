@@ -165,6 +165,57 @@ def test_nobody_is_on_both_sides_of_a_split(planned, data, seed, split, holdout,
     assert validation | training(True) == training(False)
 
 
+@pytest.mark.parametrize("mechanism", MECHANISMS)
+@pytest.mark.parametrize("by_patient", [False, True])
+def test_a_blanked_label_takes_away_one_contribution_and_moves_nobody(
+    planned, data, monkeypatch, mechanism, by_patient
+):
+    monkeypatch.setattr(planner, "derive_key", lambda *_: bytes(16))
+    rows = cohort(np.random.default_rng(5), 3 if by_patient else 1)
+    rows["a"] = rows["mrn"] / 100  # This tells whose a row is.
+    chosen = ONE_STEP | {"mechanism": mechanism, "clients": 24, "weighting": "equal"}
+    if mechanism in BY_PATIENT:
+        chosen |= {"sampling_rate": 1.0, "weighting": "rows"}
+
+    def members(plan):
+        test = held_out(plan.dataset, plan.runs[0].settings, False).features
+        parts = [features for features, _ in plan.client_rows()] + [test]
+        return [np.rint(100 * part[:, 1]).tolist() for part in parts]
+
+    whole = planned(**chosen, **data(rows, by_patient))
+    blanked = members(whole)[7][0]
+    gapped = rows.assign(event=rows["event"].mask(rows["mrn"] == blanked))
+    plans = whole, planned(**chosen, **data(gapped, by_patient))
+    assert members(plans[1]) == [[n for n in part if n != blanked] for part in members(whole)]
+    before, after = (plan.records()[0] for plan in plans)
+    for name in ("sigma", "delta", "epsilon", "epsilon_patient", "training_patients"):
+        assert before.summary[name] == after.summary[name]
+    assert after.summary["unlabelled_rows"] == (rows["mrn"] == blanked).sum()
+    # Under DP-SGD one clipped term goes. Otherwise one client's clipped update changes.
+    share = 1 / after.summary["training_patients"] if mechanism in BY_PATIENT else 2 / 24
+    assert 0 < np.linalg.norm(before.weights - after.weights) <= 1.001 * share * ONE_STEP["clip"]
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        {"strategy": "scaffold", "clients": 100},
+        {"strategy": "site-only", "preprocessing": "site", "split": "stratified"},
+        {"partition": "label", "clients": 30, "resample": "smote-tomek", "finetune_epochs": 1},
+        {"mechanism": "secure", "epsilon_patient": 2, "partition": "quantity", "clients": 30},
+    ],
+    ids=str,
+)
+def test_clients_and_sites_may_have_no_label_at_all(data, chosen):
+    rows = cohort(np.random.default_rng(6), 1)
+    rows["event"] = rows["event"].mask((rows["site"] == "south") | (rows["mrn"] % 3 == 0))
+    results = fedcvr_ray.run(**data(rows, by_patient=False), **chosen, rounds=3)
+    row = results.runs.iloc[0]
+    assert row["status"] == "ok" and row["unlabelled_rows"] == rows["event"].isna().sum()
+    assert row["training_rows"] + row["test_rows"] == rows["event"].count()
+    assert sorted(results.sites["site"]) == ["north", "west"]
+
+
 def test_visits_are_counted_by_patient(data):
     rows = cohort(np.random.default_rng(2), 5)
     row = fedcvr_ray.run(**data(rows), mechanism="record", epsilon=1, rounds=2).runs.iloc[0]

@@ -1,6 +1,7 @@
 """What is shared shows no one. The checks count people afresh, from the rows themselves."""
 
 import re
+import tomllib
 from dataclasses import replace
 from pathlib import Path
 
@@ -237,6 +238,20 @@ def test_a_study_of_thirty_patients_has_a_report_and_a_card_without_figures(tmp_
     text = shared_text(run_study(study_from(data | sweep, {})), tmp_path)
     assert "No run gave a pooled AUC that rests on enough people to share" in text
     assert "| brier | – |" in text
+
+
+@pytest.mark.parametrize(("people", "shown"), [(4, "withheld"), (5, "15")])
+def test_rows_without_a_label_are_counted_unless_few_people_have_them(people, shown, tmp_path):
+    person = np.arange(600) // 3
+    rows = pd.DataFrame({"person": person, "score": person % 7, "died": person % 2})
+    rows = rows.assign(sex="male", diagnosis="angina", died=rows.died.mask(person < people))
+    tables = run_study(
+        study_from({"sites": rows, "schema": tomllib.loads(SCHEMA), "rounds": 2}, {})
+    )
+    text = shared_text(tables, tmp_path)
+    assert f"were not used: {shown}." in text and f"nor tested on: {shown}." in text
+    assert tables.runs.unlabelled_rows[0] == 3 * people
+    assert shareable_tables(tables).runs.training_patients.isna().all()
 
 
 def test_a_released_folder_of_own_data_is_shared_by_the_same_rule(tmp_path):

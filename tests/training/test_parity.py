@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -102,7 +102,9 @@ def Net(features):
 
 @pytest.mark.parametrize("trainer", ["kernel", "torch"])
 @settings(max_examples=8)
-@given(st.lists(st.sampled_from([1, 1, 2, 5, 230]), min_size=2, max_size=12), st.floats(0.3, 1))
+@example([1, 0, 2, 0, 1, 0], 1.0)
+@example([0, 0], 1.0)
+@given(st.lists(st.sampled_from([0, 1, 1, 2, 5, 230]), min_size=2, max_size=12), st.floats(0.3, 1))
 def test_a_patients_rows_are_sampled_and_clipped_together(
     make_rows, make_weights, user_code, trainer, counts, rate
 ):
@@ -110,6 +112,7 @@ def test_a_patients_rows_are_sampled_and_clipped_together(
     model = build_model(Settings(model="mlp-9", mechanism="record"), 6, code, by_patient=True)
     rows, weights, size = make_rows(6, sum(counts)), make_weights(model), len(counts) - 1
     bounds = np.cumsum([0, *counts])
+    rows = replace(rows, index=rows.index[: bounds[-1]])
     rows = replace(rows, starts=np.array([1]), sizes=np.array([size]), visits=bounds)
     private = private_steps(1, clip=2.0, rate=rate)
     with mock.patch.object(gradients, "_BLOCK_FLOATS", 100 * model.size):
@@ -129,10 +132,24 @@ def test_a_patients_rows_are_sampled_and_clipped_together(
         logits = module(torch.tensor(rows.features[own]))[:, 0]
         loss = torch.nn.BCEWithLogitsLoss(reduction="sum")(logits, torch.tensor(rows.labels[own]))
         gradient = torch.cat([g.ravel() for g in torch.autograd.grad(loss, module.parameters())])
-        total += gradient.numpy() * min(1, 2 / gradient.norm().item())
+        total += gradient.numpy() * 2 / max(2, gradient.norm().item())
         clipped += gradient.norm().item() > 2
     assert_allclose(flat(results.updates[0]), -total / (rate * size), rtol=0, atol=1e-5)
-    assert (results.seen[0], results.clipped[0]) == (count, clipped)
+    seen = np.count_nonzero(np.take(counts, 1 + order[:count]))
+    assert (results.seen[0], results.clipped[0]) == (seen, clipped)
+
+
+@pytest.mark.parametrize("trainer", ["kernel", "torch"])
+def test_a_client_without_rows_follows_the_strategys_term_alone(
+    make_rows, make_weights, user_code, trainer
+):
+    code = user_code(TORCH_TWIN) if trainer == "torch" else None
+    model = build_model(Settings(model="mlp-9"), 6, code)
+    rows = replace(make_rows(6, 1, 1), visits=np.array([0, 4, 4]))
+    linear = np.ones((2, model.size), np.float32)
+    results = model.trainer(ONE_STEP).train(make_weights(model), rows, np.arange(2), 1, linear)
+    assert_allclose(results.updates[1], -linear[1], atol=1e-6)
+    assert results.seen.tolist() == [4, 0] and results.losses[1] == 0
 
 
 @settings(max_examples=20)

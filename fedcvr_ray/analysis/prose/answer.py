@@ -47,6 +47,7 @@ def answer_paragraphs(evidence: Evidence, settings: list[Standing], tests: list[
         context.by_guarantee(evidence) + context.trends(evidence),
         context.within_sites_and_calibration(evidence),
         context.references(evidence),
+        context.unlabelled(evidence),
         context.lost_runs(evidence) + context.undefined(evidence) + context.tuning(evidence),
     ]
     return [" ".join(sentences) for sentences in paragraphs if sentences]

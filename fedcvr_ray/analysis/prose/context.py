@@ -109,6 +109,18 @@ def undefined(evidence: Evidence) -> list[str]:
     ]
 
 
+def unlabelled(evidence: Evidence) -> list[str]:
+    # A run of format 1 states neither column, and had a label in every row.
+    stated = (run for run in evidence.runs if run.get("benchmark_data") is not None)
+    counts = {run.get("unlabelled_rows", 0) for run in stated} - {0}
+    if not counts:
+        return []
+    shown = listed(
+        "withheld" if n is None else plain(n) for n in sorted(counts, key=lambda n: n or 0)
+    )
+    return [f"Rows with no label, which were neither trained nor tested on: {shown}."]
+
+
 def references(evidence: Evidence) -> list[str]:
     scored = [cell for cell in evidence.baselines if evidence.mean(cell) is not None]
     if not evidence.federated or not scored:

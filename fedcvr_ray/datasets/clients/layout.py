@@ -94,6 +94,11 @@ def plan_layout(dataset: Dataset, settings: Settings, validating: bool) -> Layou
             'Add age = "FEATURE" at the top of the schema, or choose another partition.'
         )
     if settings.rows_per_client:
+        if (bare := (counts[:, 0] > 0) & (counts[:, 1] == 0)).any():
+            raise InputError(
+                "rows_per_client draws rows like a site's own, but no training row of "
+                f"{dataset.sites[bare.argmax()].name} has a label. Leave that site out."
+            )
         _check_synthetic(settings, clients, settings.rows_per_client * len(dataset.feature_names))
     elif clients > patients.sum():
         aside = " once validation rows are set aside" if validating else ""
@@ -122,14 +127,14 @@ def _check_split(dataset: Dataset, settings: Settings, counts: Integers, validat
     ]
     if settings.holdout is not None and not validating and not any(tested):
         raise InputError(
-            f"holdout = {settings.holdout!r} leaves nobody to test on: each of its patients is "
-            "also at a site that trains. Hold out another site or, if each site numbers its own "
-            "patients, set patient_per_site = true in the schema."
+            f"holdout = {settings.holdout!r} leaves nobody to test on: each of its patients has "
+            "no label or is also at a site that trains. Hold out another site or, if each site "
+            "numbers its own patients, set patient_per_site = true in the schema."
         )
-    if not any(tested) or not counts[:, 0].any():
+    if not any(tested) or not counts[:, 1].any():
         raise InputError(
-            "The sites have too few patients to both train and hold some out. Add patients, or "
-            "check that site_column and the schema's patient name the right columns."
+            "The sites have too few patients with a label to both train and hold some out. Add "
+            "some, or check that site_column and the schema's patient name the right columns."
         )
 
 

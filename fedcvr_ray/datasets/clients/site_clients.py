@@ -71,24 +71,29 @@ class SiteClients:
         return self._stored.of(own)
 
     def describe(self) -> Table:
-        """Quantiles of the clients' patients and prevalences, before any resampling."""
+        """Quantiles of the clients' labelled patients and prevalences, before any resampling."""
         if self._synthetic:
-            size = self._synthetic.size
-            sampled = min(self._count, max(1, DESCRIBED_ROWS // size))
+            sampled = min(self._count, max(1, DESCRIBED_ROWS // self._synthetic.size))
             rows = self._synthetic.draw(np.arange(sampled) * self._count // sampled)
-            total = self._count * size
         else:
-            rows, total = self._divided, int(self._divided.sizes.sum())
-        by_row = rows.by_row()
-        positives = np.add.reduceat(rows.labels[rows.index], by_row.starts, dtype=np.float64)
-        client_rows, prevalence = np.quantile(
-            [rows.sizes, positives / by_row.sizes], QUANTILES, 1
-        ).T
+            rows = self._divided
+        by_row, patients = rows.by_row(), rows.sizes
+        if rows.visits is not None:
+            patients = _client_sums(np.diff(rows.visits) > 0, rows)
+        total = self._count * self._synthetic.size if self._synthetic else int(patients.sum())
+        positives, filled = _client_sums(rows.labels[rows.index] > 0, by_row), by_row.sizes > 0
+        shares = positives[filled] / by_row.sizes[filled] if filled.any() else np.array([np.nan])
         return {
             "site": np.full(len(QUANTILES), self._name),
             "clients": np.full(len(QUANTILES), self._count),
             "rows": np.full(len(QUANTILES), total),
             "quantile": QUANTILES,
-            "client_rows": np.ascontiguousarray(client_rows),
-            "client_prevalence": np.ascontiguousarray(prevalence),
+            "client_rows": np.quantile(patients, QUANTILES),
+            "client_prevalence": np.quantile(shares, QUANTILES),
         }
+
+
+def _client_sums(flags: np.ndarray, clients: ClientRows) -> Integers:
+    """How many of each client's flags are set. A client may have none at all."""
+    before = np.append(0, np.cumsum(flags))
+    return before[clients.starts + clients.sizes] - before[clients.starts]

@@ -14,10 +14,10 @@ from fedcvr_ray.arrays import Doubles
 from fedcvr_ray.datasets.reading.sheet import NUMBER, Sheet
 from fedcvr_ray.datasets.schema import Value, word_key
 
-GAP_WORDS = ("?", "na", "n/a", "nan", "null", "#n/a", "<na>")
+GAP_WORDS = ("?", ".", "na", "n/a", "nan", "null", "#n/a", "<na>")
 TRUTH_WORDS = {"false": 0.0, "true": 1.0, "no": 0.0, "yes": 1.0}
 
-_USUAL_GAPS = ("?", "NA", "N/A", "NULL", "#N/A")
+_USUAL_GAPS = ("?", ".", "NA", "N/A", "NULL", "#N/A")
 _MAYBE_THOUSANDS = r"^[+-]?[1-9]\d{0,2}[%s]\d{3}$"
 
 
@@ -47,7 +47,23 @@ def read_numbers(
     by_value |= {cell: n for cell, n in meanings.items() if not isinstance(cell, str)}
 
     gap_spellings = [word for word in _USUAL_GAPS if np.isnan(words[word.lower()])]
-    numbers = _plain_numbers(column, gap_spellings) or _spelled_numbers(column)
+    if numbers := _plain_numbers(column, gap_spellings):
+        return _meant(numbers, column, words, by_value, only_codes)
+    # A column of words repeats a few cells, and it is much quicker to read each of them once.
+    encoded = column.combine_chunks().dictionary_encode(null_encoding="encode")
+    cells, rows = pa.chunked_array([encoded.dictionary]), encoded.indices.to_numpy()
+    read = _meant(_spelled_numbers(cells), cells, words, by_value, only_codes)
+    return Numbers(read.values[rows], read.unreadable[rows], read.decimal_commas)
+
+
+def _meant(
+    numbers: Numbers,
+    column: pa.ChunkedArray,
+    words: Mapping[str, float],
+    by_value: Mapping[float, float],
+    only_codes: bool,
+) -> Numbers:
+    """Puts in the number that each listed word or value stands for."""
     values, unreadable = numbers.values.copy(), numbers.unreadable
     for value, meaning in by_value.items():
         values[numbers.values == value] = meaning

@@ -1,5 +1,6 @@
 """What was read from a site, and what looks wrong although the schema allows it."""
 
+import re
 from collections.abc import Iterator
 from difflib import get_close_matches
 from functools import lru_cache
@@ -9,31 +10,36 @@ import numpy as np
 import pandas as pd
 
 from fedcvr_ray.arrays import Floats
+from fedcvr_ray.datasets.reading.doubts import Doubt
 from fedcvr_ray.datasets.scaling import measurements
 from fedcvr_ray.datasets.schema import Schema, name_key
 from fedcvr_ray.datasets.sites import Dataset, Site
+from fedcvr_ray.measures import FEWEST_PEOPLE
 
 SAMPLED_ROWS = 20_000
 USUAL = 3
 """A usual value lies within this many scales of the schema's centre."""
 NOTABLE_SHARE = 0.05
+_SYNONYMS = ({"sex", "gender", "male", "female"},)
 
 
 def site_summary(site: Site, schema: Schema) -> dict[str, Any]:
-    """`missing` counts the gaps that `fixed` preprocessing sees, by feature."""
+    """Of the labelled rows. `missing` counts the gaps that `fixed` preprocessing sees."""
+    rows = len(site.labels)
     gaps = np.isnan(measurements(site.values, schema, "fixed")).sum(axis=0)
     hashes = pd.util.hash_pandas_object(pd.DataFrame(site.values, copy=False), index=False)
     return {
         "site": site.name,
-        "rows": len(site.labels),
-        "patients": None if site.patients is None else len(np.unique(site.patients)),
+        "rows": rows,
+        "unlabelled_rows": site.unlabelled_rows,
+        "patients": None if site.patients is None else site.roster.size,
         "positives": int(np.count_nonzero(site.labels)),
-        "prevalence": np.count_nonzero(site.labels) / len(site.labels),
+        "prevalence": np.count_nonzero(site.labels) / rows if rows else None,
         "missing": dict(zip(schema.features, gaps.tolist(), strict=True)),
         "absent": list(site.absent),
         "ignored": list(site.ignored),
         "duplicates": int(pd.DataFrame({"row": hashes, "label": site.labels}).duplicated().sum()),
-        "warnings": site_warnings(site, schema),
+        "warnings": [str(doubt) for doubt in site_doubts(site, schema)],
     }
 
 
@@ -41,10 +47,13 @@ def patient_notes(dataset: Dataset) -> list[str]:
     """What stands between these rows and a guarantee for each person."""
     if dataset.repeating_identifier:
         return [unexplained_note(dataset.repeating_identifier)]
-    people = [np.unique(site.patients) for site in dataset.sites if site.patients is not None]
-    if people and np.bincount(np.concatenate(people)).max() > 1:
+    if any(site.also_elsewhere is not None for site in dataset.sites):
         return [recurring_note(dataset.schema.patient or "")]
     return []
+
+
+def unlabelled_note(unlabelled: int, rows: int) -> str:
+    return f"Rows with no label are neither trained nor tested on: {unlabelled:,} of {rows:,}."
 
 
 def unexplained_note(name: str) -> str:
@@ -62,16 +71,22 @@ def recurring_note(name: str) -> str:
     )
 
 
-def site_warnings(site: Site, schema: Schema) -> list[str]:
+def site_doubts(site: Site, schema: Schema) -> list[Doubt]:
+    if not len(site.labels):
+        return [Doubt("no label", site.name, "no row has a label, so the site adds nothing.")]
+    remedy = 'If so, set units = {{{} = "{}"}} for this site in the [sites] table.'
     doubts = [
-        f'{doubt} If so, set units = {{{name} = "{unit}"}} for this site in the [sites] table.'
-        for name, unit, doubt in unit_mix_ups(site.values, schema)
+        Doubt(f"{name} in {unit}", site.name, f"{text} {remedy.format(name, unit)}")
+        for name, unit, text in unit_mix_ups(site.values, schema)
     ]
-    doubts += _far_from_centre(site.values, schema) if not doubts else []
-    doubts += near_misses(site.absent, site.ignored)
+    doubts = doubts or list(_far_from_centre(site, schema))
+    doubts += [
+        Doubt(text, site.name, text) for text in near_misses(site.absent, site.ignored, schema)
+    ]
     if site.labels.min() == site.labels.max():
-        doubts.append("every row has the same label, so the site has no AUC of its own.")
-    return [f"{site.name}: {doubt}" for doubt in doubts]
+        text = "every row has the same label, so the site has no AUC of its own."
+        doubts.append(Doubt(text, site.name, text))
+    return doubts
 
 
 def unit_mix_ups(values: Floats, schema: Schema) -> Iterator[tuple[str, str, str]]:
@@ -104,28 +119,45 @@ def _unusual(values: Floats, schema: Schema) -> Iterator[tuple[str, Floats]]:
             yield name, measured
 
 
-def _far_from_centre(values: Floats, schema: Schema) -> Iterator[str]:
-    for name, column in _unusual(values, schema):
+def _far_from_centre(site: Site, schema: Schema) -> Iterator[Doubt]:
+    for name, column in _unusual(site.values, schema):
         feature = schema.features[name]
-        if abs(np.median(column) - feature.centre) > 2 * USUAL * feature.scale:
-            yield (
-                f"most {name} values lie far from the schema's centre of {feature.centre:g}. "
-                "Check their unit, and the schema's centre and scale."
+        far = abs(np.median(column) - feature.centre) > 2 * USUAL * feature.scale
+        if far and len(column) >= FEWEST_PEOPLE:
+            yield Doubt(
+                "far",
+                f"{site.name}, column {name}",
+                f"most values lie far from the schema's centre of {feature.centre:g}. Check their "
+                "unit, and the schema's centre and scale.",
             )
 
 
-@lru_cache(maxsize=1)  # the sites of one file all have the same columns
-def near_misses(absent: tuple[str, ...], unread: tuple[str, ...]) -> tuple[str, ...]:
-    """A sentence for each absent feature whose name is like that of an unread column."""
-    ignored = {name_key(name): name for name in unread}
-    doubts = []
-    for name in absent:
-        key = name_key(name)
-        close = get_close_matches(key, ignored, n=1, cutoff=0.8)
-        close += [other for other in ignored if len(key) > 2 and other.startswith(key)]
+def near_misses(absent: tuple[str, ...], unread: tuple[str, ...], schema: Schema) -> list[str]:
+    """A sentence for each absent feature that has a name like that of an unread column."""
+    likely = {
+        name: _likely_match((name, *schema.features[name].other_names), unread) for name in absent
+    }
+    return [
+        f"{name} is absent, and the column {match!r} is ignored. If they are the same, rename the "
+        "column or add it to other_names in the schema."
+        for name, match in likely.items()
+        if match
+    ]
+
+
+@lru_cache(maxsize=1024)  # the sites of one file all have the same columns
+def _likely_match(spellings: tuple[str, ...], unread: tuple[str, ...]) -> str | None:
+    """A column whose name is a misspelling or synonym, or has a spelling as its start or a word."""
+    keys = [name_key(spelling) for spelling in spellings]
+    keys += sorted(word for words in _SYNONYMS if words & {*keys} for word in words)
+    columns = {name_key(name): name for name in unread}
+    for key in keys:
+        close = get_close_matches(key, columns, n=1, cutoff=0.8)
+        close += [
+            other
+            for other, name in columns.items()
+            if len(key) > 2 and (other.startswith(key) or key in re.split(r"[\W_]", name.lower()))
+        ]
         if close:
-            doubts.append(
-                f"{name} is absent, and the column {ignored[close[0]]!r} is ignored. If they are "
-                "the same, rename the column or add it to other_names in the schema."
-            )
-    return tuple(doubts)
+            return columns[close[0]]
+    return None

@@ -5,7 +5,6 @@ only those first rows, and looks for the line of a fault, which Arrow does not r
 """
 
 import csv
-import gzip
 import io
 import re
 from collections.abc import Collection, Iterator
@@ -18,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from fedcvr_ray.datasets.reading.files import check_file, reading
+from fedcvr_ray.datasets.reading.files import file_bytes, reading
 from fedcvr_ray.datasets.reading.sheet import (
     HEAD_ROWS,
     Sheet,
@@ -33,6 +32,7 @@ from fedcvr_ray.errors import InputError
 MAX_TEXT_BYTES = 2_000_000_000
 # Commas come late because they are also decimal marks in files that use another separator.
 SEPARATORS = "\t;|, "
+_SINGLE_QUOTED = "^'(.*)'$"
 _BLOCK_BYTES = 8_000_000  # also the longest row that Arrow can read
 # Spaces at either end of a line, or after another space. Quoted cells match so as to be kept.
 _SPARE_SPACES = re.compile(rb'(?m)^[ \t]+|[ \t]+$|( ) +|(?<!\S)((?:"[^"]*")+)')
@@ -60,6 +60,9 @@ def read_delimited(path: Path, known: Collection[str]) -> Sheet:
             columns[i] = trimmed(column)
     if (spans > 1).any():  # Arrow lets a quote that is never closed swallow the rows after it
         text.check_rows(width, first_line)
+    if all(re.fullmatch(_SINGLE_QUOTED, name) for name in names if name):
+        names = [name[1:-1].strip() for name in names]
+        columns = [trimmed(pc.replace_substring_regex(c, _SINGLE_QUOTED, r"\1")) for c in columns]
     columns, kept = without_blank_rows(columns)
     lines = (first_line + np.cumsum(spans) - spans)[kept]
     semicolons = text.separator == ";"
@@ -76,11 +79,9 @@ class _Text:
 
     @classmethod
     def read(cls, path: Path) -> "_Text":
-        check_file(path, MAX_TEXT_BYTES)
         with reading(path):
-            opener = gzip.open if path.suffix.lower() == ".gz" else open
-            with opener(path, "rt", encoding="utf-8-sig") as file:
-                data = file.read().encode()
+            text = io.TextIOWrapper(io.BytesIO(file_bytes(path, MAX_TEXT_BYTES)), "utf-8-sig")
+            data = text.read().encode()
         if b"\0" in data:
             raise InputError(
                 f"{path} is not a table in UTF-8 text: it is binary, or in another encoding. "

@@ -1,8 +1,11 @@
 """A file of any supported kind, or a DataFrame, as a sheet."""
 
+import io
+import re
 import warnings
 import zipfile
 from collections.abc import Collection
+from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -22,11 +25,15 @@ from fedcvr_ray.datasets.reading.sheet import (
     trimmed,
     without_blank_rows,
 )
-from fedcvr_ray.datasets.schema import name_key
 from fedcvr_ray.errors import InputError
 
 MAX_EXCEL_BYTES = 200_000_000
 """Unpacked. Excel is read cell by cell, some hundred times slower than text."""
+
+_FORMULA_WITHOUT_VALUE = re.compile(
+    rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^>]*>[^<]*</f>(<v ?/>|<v></v>)?</c>'
+)
+"""Scripts write such cells, and openpyxl reads them as empty ones."""
 
 # Without these types, pandas turns integers with gaps into floats.
 _LONG_INTEGERS = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
@@ -39,13 +46,17 @@ def read_sheet(source: Source, known: Collection[str] = (), place: str = "the Da
     if isinstance(source, pd.DataFrame):
         return _from_frame(source, place)
     path = Path(source).expanduser()
-    suffix = path.suffix.lower()
-    if suffix in files.OTHER_SPREADSHEETS:
+    suffix = files.unpacked(path).suffix.lower()
+    if suffix in files.OTHER_SPREADSHEETS + files.OTHER_FORMATS:
         raise InputError(f"{path}: {suffix} files cannot be read. Save it as .xlsx or .csv.")
     if suffix in files.PARQUET_SUFFIXES:
         return _read_parquet(path)
     if suffix in files.EXCEL_SUFFIXES:
         return _read_excel(path, known)
+    if suffix in files.STATISTICS_FORMATS:
+        return _read_statistics(path, *files.STATISTICS_FORMATS[suffix])
+    if suffix == ".arff":
+        return _read_arff(path)
     return read_delimited(path, known)
 
 
@@ -68,9 +79,9 @@ def _from_series(series: pd.Series) -> pa.ChunkedArray:
 def _read_parquet(path: Path) -> Sheet:
     import pyarrow.parquet
 
-    files.check_file(path, MAX_TEXT_BYTES)
+    content = pa.BufferReader(files.file_bytes(path, MAX_TEXT_BYTES))
     try:
-        with files.reading(path), pyarrow.parquet.ParquetFile(pa.OSFile(str(path))) as file:
+        with files.reading(path), pyarrow.parquet.ParquetFile(content) as file:
             check_size(str(path), file.metadata.num_rows, file.metadata.num_columns)
             frame = file.read().to_pandas(ignore_metadata=True, types_mapper=_LONG_INTEGERS.get)
     except pa.ArrowException:
@@ -78,27 +89,75 @@ def _read_parquet(path: Path) -> Sheet:
     return _from_frame(frame, str(path))
 
 
-def _read_excel(path: Path, known: Collection[str]) -> Sheet:
-    tabs = {title: rows for title, rows in _excel_rows(path).items() if rows}
-    if not tabs:
-        raise no_rows(str(path))
-    tables = [
-        rows
-        for rows in tabs.values()
-        if len(tabs) == 1
-        or any(sum(name_key(cell) in known for cell in row) > 1 for _, row in rows[:HEAD_ROWS])
-    ]
-    if len(tables) != 1:
+def _read_statistics(path: Path, program: str, reader: str) -> Sheet:
+    """A column is read as its value labels if each of its values has one, and else as numbers."""
+    import pyreadstat
+
+    content = files.file_bytes(path, MAX_TEXT_BYTES)
+    if reader == "read_xport" and len(content) % 80:  # It has 80-byte records, and no row count.
+        raise InputError(f"{path} is no SAS transport file, or was cut short. Save it again.")
+    try:
+        frame, about = getattr(pyreadstat, reader)(io.BytesIO(content))
+    except (
+        pyreadstat.ReadstatError,
+        pyreadstat.PyreadstatError,
+        ValueError,
+        OverflowError,
+    ) as error:
         raise InputError(
-            f"{path} has several sheets that could hold the rows ({', '.join(tabs)}). "
+            f"{path} cannot be read as {program} data ({error}). Save it again, or as .csv."
+        ) from None
+    for name, words in about.variable_value_labels.items():
+        if frame[name].dropna().isin(list(words)).all():
+            frame[name] = frame[name].map(words)
+    return _from_frame(frame, str(path))
+
+
+def _read_arff(path: Path) -> Sheet:
+    from scipy.io import arff
+
+    with files.reading(path):
+        text = files.file_bytes(path, MAX_TEXT_BYTES).decode("utf-8-sig")
+    try:
+        rows, _ = arff.loadarff(io.StringIO(text, newline=None))
+    except Exception as error:  # scipy lets its parser's many errors through
+        raise InputError(
+            f"{path} cannot be read as an ARFF file ({str(error)[:100] or 'it has no @data line'})."
+            " Save it as .csv."
+        ) from None
+    frame = pd.DataFrame(rows)
+    for name in frame.select_dtypes(object):
+        frame[name] = frame[name].str.decode("ascii")
+    return _from_frame(frame, str(path))
+
+
+def _read_excel(path: Path, known: Collection[str]) -> Sheet:
+    """Of the sheets that have rows under a header, the one that has the `known` columns."""
+    sheets = {}
+    for title, rows in _excel_rows(path).items():
+        with suppress(InputError):  # It holds no rows.
+            sheets[title] = _excel_sheet(str(path), rows, known)
+    if not sheets:
+        raise no_rows(str(path))
+    matches = {title: len({*sheet.keys} & {*known}) for title, sheet in sheets.items()}
+    fitting = [title for title, count in matches.items() if count >= min(2, max(matches.values()))]
+    if len(fitting) > 1:
+        raise InputError(
+            f"{path} has several sheets that could hold the rows ({', '.join(fitting)}). "
             "Save each site's sheet as a file of its own."
         )
-    numbers, rows = zip(*tables[0], strict=True)
+    return sheets[fitting[0]]
+
+
+def _excel_sheet(place: str, tab: list[tuple[int, list[str]]], known: Collection[str]) -> Sheet:
+    if not tab:
+        raise no_rows(place)
+    numbers, rows = zip(*tab, strict=True)
     names, titles, start = find_header(list(rows[:HEAD_ROWS]), known)
     # The names go in first, so that the columns are as many as the widest row has.
     cells = list(zip_longest(names, *rows[start:], fillvalue=""))
     return Sheet(
-        str(path),
+        place,
         [column[0] for column in cells],
         [trimmed(pa.chunked_array([column[1:]], pa.string())) for column in cells],
         lambda row: f"row {numbers[start + row]}",
@@ -115,16 +174,28 @@ def _excel_rows(path: Path) -> dict[str, list[tuple[int, list[str]]]]:
         rows = (["" if cell is None else str(cell) for cell in row] for row in tab.values)
         return [(number, row) for number, row in enumerate(rows, 1) if filled(row)]
 
-    files.check_file(path, MAX_EXCEL_BYTES)
-    with files.reading(path), path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+    file = io.BytesIO(files.file_bytes(path, MAX_EXCEL_BYTES))
+    with warnings.catch_warnings(action="ignore"):
         try:
-            if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) <= MAX_EXCEL_BYTES:
-                book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-                return {tab.title: rows_of(tab) for tab in book.worksheets}
+            _check_workbook(path, zipfile.ZipFile(file))
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            return {tab.title: rows_of(tab) for tab in book.worksheets}
+        except InputError:
+            raise
         except Exception:  # openpyxl lets its zip and XML parsers' many errors through
             raise InputError(
                 f"{path} is not an Excel workbook, or is damaged or encrypted. Save it again."
             ) from None
-    raise InputError(
-        f"{path} unpacks to over {MAX_EXCEL_BYTES / 1e6:.0f} MB. Save it as .csv or .parquet."
-    )
+
+
+def _check_workbook(path: Path, archive: zipfile.ZipFile) -> None:
+    if sum(part.file_size for part in archive.infolist()) > MAX_EXCEL_BYTES:
+        raise InputError(
+            f"{path} unpacks to over {MAX_EXCEL_BYTES / 1e6:.0f} MB. Save it as .csv or .parquet."
+        )
+    for name in archive.namelist():
+        if "worksheets/" in name and (cell := _FORMULA_WITHOUT_VALUE.search(archive.read(name))):
+            raise InputError(
+                f"{path}: cell {cell[1].decode()} holds a formula that was never worked out. Open "
+                "the workbook in a spreadsheet program and save it."
+            )

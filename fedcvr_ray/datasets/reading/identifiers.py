@@ -4,10 +4,11 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedcvr_ray.arrays import Integers
+from fedcvr_ray.arrays import Doubles, Integers
 from fedcvr_ray.datasets.reading.cells import GAP_WORDS, TRUTH_WORDS
 from fedcvr_ray.datasets.reading.sheet import Sheet
 from fedcvr_ray.datasets.schema import Value, name_key, spelled, word_key
@@ -29,10 +30,16 @@ _PERSON_NAMES = (
 )
 # "id" as a word of its own: ward_id, visitID or id_paciente, but neither covid nor ID14.
 _ID_NAME = re.compile(r"(?i:.*[ _.-]id|id[ _.-]+[^\W\d].*)|.*[a-z]I[dD]|[iI][dD][A-Z][a-z].*")
+_ROW_NAME = re.compile(
+    r"unnamed:\d+|indexlevel\d+|level0|row(names?|no|nr|num|number|id|index)?|index|idx|obs|x"
+    r"|(s|sl|sr|serial|seq)?(no|nr|num|number|#)?"
+)
 _SERIAL = re.compile(r"([a-z]+[ _-]?)\d{3,}")
 _HASH = re.compile(r"(?=.*[a-f])[0-9a-f-]{16,}")
 _SAMPLED_CELLS = 200
 _FEWEST_SERIALS = 10
+_MANY_ROWS = 50
+_REPEATED_SHARE = 0.1
 
 
 def read_sites(sheet: Sheet, site_column: str) -> tuple[list[str], Integers]:
@@ -135,6 +142,26 @@ def looks_like_identifier(name: str, column: pa.ChunkedArray) -> bool:
     return len(cells) >= _FEWEST_SERIALS and (
         (len(prefixes) == 1 and None not in prefixes) or all(map(_HASH.fullmatch, cells))
     )
+
+
+def numbers_the_rows(name: str, numbers: Doubles, sites: Integers) -> bool:
+    """Whether whole numbers only tell the rows apart, as no measurement's would."""
+    numbers, sites = numbers[~np.isnan(numbers)], sites[~np.isnan(numbers)]
+    if not (np.isfinite(numbers) & (numbers == np.rint(numbers))).all() or not len(numbers):
+        return False
+    rows = pd.DataFrame({"site": sites, "number": numbers})
+    if rows.duplicated().mean() > _REPEATED_SHARE:
+        return False
+    by_site = rows.groupby("site")["number"]
+    steps = by_site.diff().dropna()
+    if len(steps) < _FEWEST_SERIALS - 1:
+        return False
+    if _ROW_NAME.fullmatch(name_key(name)) or (steps.abs() == 1).mean() > 0.8:
+        return True
+    # Among this many measurements, some would be equal or out of order, or differ in length.
+    dense = (by_site.max() - by_site.min()).sum() < 2 * len(steps)
+    long = numbers.min() >= 10**5 and len(f"{numbers.min():.0f}") == len(f"{numbers.max():.0f}")
+    return len(steps) >= _MANY_ROWS and bool(dense or long or (steps > 0).all())
 
 
 def _only_yes_or_no(column: pa.ChunkedArray) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -15,25 +15,40 @@ from fedcvr_ray.datasets.reading.cells import (
     check_decimal_marks,
     read_numbers,
 )
+from fedcvr_ray.datasets.reading.doubts import Doubt
 from fedcvr_ray.datasets.reading.sheet import Sheet
-from fedcvr_ray.datasets.schema import LARGEST, OTHER, Feature, Schema, Value, name_key, spelled
+from fedcvr_ray.datasets.schema import (
+    LARGEST,
+    OTHER,
+    Feature,
+    Label,
+    Schema,
+    Value,
+    name_key,
+    spelled,
+)
 from fedcvr_ray.errors import InputError, suggestion
 from fedcvr_ray.measures import FEWEST_PEOPLE
 
+Gaps = tuple[Value, ...]
+"""The values that mark a gap in every column."""
 WILD_SCALES = 20
 """A number further than this many scales from its centre is probably a mistake."""
 
 
 @dataclass(frozen=True)
 class Reading:
-    """`values` has the schema's `columns`. `labels` is empty if none were asked for."""
+    """`values` has the schema's `columns`.
+
+    `labels` is NaN for a row that has none, and empty if none were asked for.
+    """
 
     values: Floats
     labels: Floats
     absent: tuple[str, ...]
     ignored: tuple[str, ...]
-    wild_cells: list[str]
-    """A sentence for each feature with wild numbers, which names the cell of the wildest."""
+    odd_cells: list[Doubt]
+    """For each feature with wild numbers or stray text, a warning that names one such cell."""
     only_class: list[str]
     """If every row has the same class, the common values of the label's column."""
 
@@ -55,15 +70,15 @@ def read_rows(
     raw = np.full((sheet.rows, len(schema.columns)), np.nan, np.float32)
     labels = np.empty(0, np.float32)
     faults, with_commas = [], []
-    wild_cells: list[str] = []
+    odd_cells: list[Doubt] = []
     only_class = []
     for position, (name, feature) in enumerate(schema.columns.items()):
         if name in found:
-            column, missing = sheet.columns[found[name]], schema.missing + feature.missing
-            truths = TRUTH_WORDS if feature.levels == [0, 1] and not feature.words_only else {}
-            numbers = read_numbers(
-                column, truths | feature.words, missing, only_codes=feature.words_only
-            )
+            numbers = feature_numbers(sheet.columns[found[name]], feature, schema.missing)
+            if feature.text_is_gap and (text := numbers.unreadable).any():
+                odd_cells.append(_stray_text(sheet, found[name], text))
+                gaps = np.where(text, np.nan, numbers.values)
+                numbers = replace(numbers, values=gaps, unreadable=np.zeros_like(text))
             values = numbers.values * factors.get(name, 1.0) + 0.0  # + 0.0 turns -0 into 0
             if feature.other:
                 raw[:, position] = np.where(_outside(feature, values, numbers), OTHER, values)
@@ -71,13 +86,13 @@ def read_rows(
                 faults.append(fault)
             else:
                 raw[:, position] = np.where(np.isnan(values), np.nan, values)
-                if name in schema.features:
-                    wild_cells += _wild_cells(sheet, found[name], feature, values)
+                if name in schema.features and labelled:
+                    odd_cells += _wild_cells(sheet, found[name], feature, values)
             with_commas += [found[name]] * numbers.decimal_commas
     if labelled:
         labels, fault = _read_labels(sheet, found[schema.label.name], schema)
         faults += [fault] if fault else []
-        if labels.min() == labels.max():
+        if not ((labels == 0).any() and (labels == 1).any()):
             only_class = _common_values(sheet.columns[found[schema.label.name]])
     check_decimal_marks(sheet, with_commas, found.values())
     if faults:
@@ -90,12 +105,26 @@ def read_rows(
         labels,
         absent=tuple(name for name in schema.features if name not in found),
         ignored=tuple(name or "(unnamed)" for i, name in enumerate(sheet.names) if i not in used),
-        wild_cells=wild_cells,
+        odd_cells=odd_cells,
         only_class=only_class,
     )
 
 
-def one_class_error(schema: Schema, positive: bool, held: Sequence[str]) -> InputError:
+def feature_numbers(cells: pa.ChunkedArray, feature: Feature, missing: Gaps = ()) -> Numbers:
+    truths = TRUTH_WORDS if feature.levels == [0, 1] and not feature.words_only else {}
+    codes = truths | feature.words
+    return read_numbers(cells, codes, missing + feature.missing, only_codes=feature.words_only)
+
+
+def label_numbers(cells: pa.ChunkedArray, label: Label, missing: Gaps = ()) -> Numbers:
+    """1 for a value in the label's `positive`, and 0 for one in its `negative`."""
+    truths = TRUTH_WORDS if 0 in label.negative and 1 in label.positive else {}
+    codes = dict[Value, float](truths.items())
+    codes |= dict.fromkeys(label.negative, 0.0) | dict.fromkeys(label.positive, 1.0)
+    return read_numbers(cells, codes, missing + label.missing, only_codes=True)
+
+
+def one_class_error(schema: Schema, positive: bool, held: Sequence[str], gaps: bool) -> InputError:
     """For data in which every row has the same class. `held` is the label's common values."""
     label = schema.label
     if label.above is None:
@@ -103,6 +132,7 @@ def one_class_error(schema: Schema, positive: bool, held: Sequence[str]) -> Inpu
     else:
         rule = f"values above {label.above:g} as positive"
     values = f" The label's column holds {_listed(held)}." if held else ""
+    values += " An empty cell is an unknown outcome, and never a negative one." * gaps
     return InputError(
         f"Every row is {'positive' if positive else 'negative'}, so there is nothing to learn."
         f"{values} The schema counts {rule}. If the rows are coded another way, recode them or "
@@ -194,7 +224,19 @@ def _feature_fault(
     return _Fault(column, wrong, expected, fix, bool(feature.codes))
 
 
-def _wild_cells(sheet: Sheet, column: int, feature: Feature, values: Doubles) -> Iterator[str]:
+def _stray_text(sheet: Sheet, column: int, rows: NDArray[np.bool_]) -> Doubt:
+    return Doubt(
+        "text",
+        sheet.cell_place(int(rows.argmax()), column),
+        f"the cell is not a number{_like_more(int(rows.sum()))}, and counts as a gap.",
+    )
+
+
+def _like_more(count: int) -> str:
+    return f", like {count - 1:,} more in this column" if count > 1 else ""
+
+
+def _wild_cells(sheet: Sheet, column: int, feature: Feature, values: Doubles) -> Iterator[Doubt]:
     """Names the cell and not its value. A feature's `range` vouches for all that it allows."""
     if feature.codes or feature.range:
         return
@@ -202,35 +244,33 @@ def _wild_cells(sheet: Sheet, column: int, feature: Feature, values: Doubles) ->
     wild = (distance > WILD_SCALES * feature.scale) & ~np.isin(values, feature.not_measured)
     # If most are far away, the centre or the unit is wrong, which `checks` reports.
     if 0 < (count := np.count_nonzero(wild)) < np.count_nonzero(~np.isnan(values)) / 2:
-        others = f", like {count - 1:,} more in this column" if count > 1 else ""
         effect = (
             "Beyond the schema's limits, it counts as the nearer limit."
             if feature.limits
             else "If it is right, give the feature limits, so that it cannot dominate the fit."
         )
-        yield (
-            f"{sheet.cell_place(int(np.where(wild, distance, 0).argmax()), column)}: the value is "
-            f"over {WILD_SCALES} scales from the centre{others}. Check it. {effect}"
+        yield Doubt(
+            effect,
+            sheet.cell_place(int(np.where(wild, distance, 0).argmax()), column),
+            f"the value is over {WILD_SCALES} scales from the centre{_like_more(int(count))}. "
+            f"Check it. {effect}",
         )
 
 
 def _read_labels(sheet: Sheet, column: int, schema: Schema) -> tuple[Floats, _Fault | None]:
-    label = schema.label
+    label, cells = schema.label, sheet.columns[column]
+
     if label.above is not None:
-        numbers = read_numbers(sheet.columns[column], {}, schema.missing)
+        numbers = read_numbers(cells, {}, schema.missing + label.missing)
         check_decimal_marks(sheet, [column] * numbers.decimal_commas, [column])
-        positive, known = numbers.values > label.above, np.isfinite(numbers.values)
-        expected = "a number"
+        positive, expected = numbers.values > label.above, "a number"
     else:
-        truths = TRUTH_WORDS if 0 in label.negative and 1 in label.positive else {}
-        codes = dict[Value, float](truths.items())
-        codes |= dict.fromkeys(label.negative, 0.0) | dict.fromkeys(label.positive, 1.0)
-        numbers = read_numbers(sheet.columns[column], codes, label.missing, only_codes=True)
-        positive, known = numbers.values == 1, ~numbers.unreadable
-        known &= ~np.isnan(numbers.values) | bool(label.missing)
+        numbers = label_numbers(cells, label, schema.missing)
+        positive = numbers.values == 1
         expected = f"one of {_listed(label.negative + label.positive)}"
-    fix = "Every row needs a label: correct it, remove the row, or change [label] in the schema."
-    fault = None if known.all() else _Fault(column, ~known, expected, fix, label.above is None)
+    wrong = numbers.unreadable | np.isinf(numbers.values)
+    fix = "Correct it, or list it under [label] in the schema: in `missing`, if it means unknown."
+    fault = _Fault(column, wrong, expected, fix, label.above is None) if wrong.any() else None
     return np.where(np.isnan(numbers.values), np.nan, positive).astype(np.float32), fault
 
 
@@ -238,9 +278,8 @@ def _refusal(sheet: Sheet, faults: list[_Fault]) -> InputError:
     """Quotes the first wrong cell alone, so that the message never spells out a patient's row."""
     first = min(faults, key=lambda fault: fault.rows.argmax())
     row = int(first.rows.argmax())
-    cell = sheet.columns[first.column][row].as_py()
-    shown = "an empty cell" if cell is None else repr(spelled(cell)[:40])
-    lines = [f"{shown} is not {first.expected}. {first.fix}"]
+    cell = spelled(sheet.columns[first.column][row].as_py())
+    lines = [f"{cell[:40]!r} is not {first.expected}. {first.fix}"]
     if len(faults) > 1 or first.rows.sum() > 1:
         lines.append("Outside the schema:")
         lines += [_summary(sheet, fault) for fault in faults[:20]]

@@ -1,18 +1,25 @@
-"""Schemas as TOML: read with every mistake named, and written back."""
+"""Reads a schema from TOML or a dict, and names any mistake in it."""
 
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, fields, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
-import tomli_w
 from pydantic import TypeAdapter, ValidationError
 
 from fedcvr_ray.datasets.reading.files import check_file, reading
-from fedcvr_ray.datasets.schema import Feature, Label, Schema, name_key, word_key
+from fedcvr_ray.datasets.schema import (
+    Feature,
+    Label,
+    Schema,
+    name_key,
+    schema_table,
+    spelled,
+    word_key,
+)
 from fedcvr_ray.errors import InputError, suggestion
 from fedcvr_ray.settings import BUILT_IN_SCHEMAS
 
@@ -23,9 +30,14 @@ _OTHER_OUTCOMES = {"ist-early-death": ("ist", Label("ID14", negative=(0.0,), pos
 """Bundled schemas that are another one with a different label."""
 
 
-def load_schema(schema: str | Path | Schema = "cardio") -> Schema:
+SchemaSource: TypeAlias = str | Path | Schema | Mapping[str, Any]
+
+
+def load_schema(schema: SchemaSource = "cardio") -> Schema:
     if isinstance(schema, Schema):
         return schema
+    if isinstance(schema, Mapping):
+        return checked_schema(schema)
     if schema in _OTHER_OUTCOMES:
         features_of, label = _OTHER_OUTCOMES[schema]
         return replace(load_schema(features_of), label=label)
@@ -41,6 +53,12 @@ def parse_schema(text: str, place: str = "the schema") -> Schema:
         table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{place} is not valid TOML: {error}. Correct that line.") from None
+    return checked_schema(table, place)
+
+
+def checked_schema(given: Schema | Mapping[str, Any], place: str = "the schema") -> Schema:
+    """From a table in the shape of the file, or an object that may have been made by hand."""
+    table = schema_table(given) if isinstance(given, Schema) else dict(given)
     if fault := next(_key_faults(table), None):
         raise InputError(f"{place}: {fault}")
     try:
@@ -52,22 +70,6 @@ def parse_schema(text: str, place: str = "the schema") -> Schema:
     if fault := next(_faults(schema), None):
         raise InputError(f"{place}: {fault}")
     return schema
-
-
-def schema_text(schema: Schema) -> str:
-    """The TOML that `parse_schema` reads as this schema."""
-    features = {name: _stated(feature) for name, feature in schema.features.items()}
-    tables = {"label": _stated(schema.label), "features": features}
-    return tomli_w.dumps({"public": schema.public} | _stated(schema) | tables)
-
-
-def _stated(part: Schema | Label | Feature) -> dict[str, Any]:
-    return {
-        key.name: value
-        for key in fields(part)
-        if (value := getattr(part, key.name)) != {}
-        and (value != key.default or key.name in ("kind", "centre", "scale"))
-    }
 
 
 @cache
@@ -85,7 +87,7 @@ def _key_faults(table: dict[str, Any]) -> Iterator[str]:
         known = [key.name for key in fields(kind)]
         for key in part:
             if key not in known:
-                hint = suggestion(key, known) or f" Use one of: {', '.join(known)}."
+                hint = suggestion(str(key), known) or f" Use one of: {', '.join(known)}."
                 yield f"{prefix}{key} is not a key of a schema.{hint}"
         for key in fields(kind):
             if key.default is key.default_factory is MISSING and key.name not in part:
@@ -106,8 +108,10 @@ def _faults(schema: Schema) -> Iterator[str]:
         yield f"{label.name} is both the label and a feature. Remove it from the features."
     if not bool(label.positive) == bool(label.negative) == (label.above is None):
         yield "label: give the lists `positive` and `negative`, or else the number `above`."
-    if {word_key(str(v)) for v in label.positive} & {word_key(str(v)) for v in label.negative}:
-        yield "label: a value is both positive and negative. Keep it in one list."
+    lists = (label.positive, label.negative, label.missing)
+    keys = [key for values in lists for key in {word_key(spelled(value)) for value in values}]
+    if len(set(keys)) < len(keys):
+        yield "label: a value is in two of positive, negative and missing. Keep it in one list."
     owners: dict[str, str] = {}
     for key, name in schema.spellings:
         if owners.setdefault(key, name) != name:
@@ -144,6 +148,8 @@ def _feature_faults(feature: Feature) -> Iterator[str]:
         yield "the codes have too many digits to tell apart. Write them in quotes."
     if feature.codes and (feature.range or feature.limits or feature.units or feature.stand_in):
         yield 'range, limits, units and stand_in need kind = "number". Remove them.'
+    if feature.text_is_gap and feature.kind != "number":
+        yield 'text_is_gap = true needs kind = "number". Remove it.'
     if feature.other and feature.kind != "category":
         yield 'other = true needs kind = "category". Change the kind, or remove it.'
     if feature.limits and feature.limits[0] >= feature.limits[1]:

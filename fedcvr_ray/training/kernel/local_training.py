@@ -59,7 +59,7 @@ class Learners(NamedTuple):
     features: Floats
     labels: Floats
     members: Integers
-    """The first row of each patient."""
+    """The first row of each patient. It means nothing for one who has no rows."""
     starts: Integers
     sizes: Integers
     clients: Integers
@@ -141,6 +141,19 @@ def dropout_key(key: int, moment: Moment) -> Any:
 
 
 @jit(_nrt=False)
+def _with_rows(batch: Integers, bounds: Integers) -> int:
+    """Closes up the batch over the patients who have no rows, and counts the others."""
+    if not len(bounds):
+        return len(batch)
+    count = 0
+    for at in range(len(batch)):
+        if bounds[batch[at] + 1] > bounds[batch[at]]:
+            batch[count] = batch[at]
+            count += 1
+    return count
+
+
+@jit(_nrt=False)
 def _returning_first(batch: Integers, bounds: Integers) -> int:
     """Moves the patients who have several rows to the front of the batch, and counts them."""
     count = 0
@@ -178,12 +191,13 @@ def train_clients(
             load_bank(space, LINEAR, learners.linear[k])
         source, beta1_power, beta2_power = START, 1.0, 1.0
         loss, rows_clipped, rows_seen = 0.0, 0, 0
-        for step in range(steps if size else 0):
+        for step in range(steps if size or not private else 0):
             moment = Moment(round_number, learners.clients[k], step)
             if private:
                 rate, noise = privacy.rates[k], privacy.noise
                 first, scale, addend = 0, 1 / (rate * size), PENDING
                 count = poisson_batch(order, size, rate, privacy.batch_key, moment, privacy.words)
+                count = _with_rows(order[:count], bounds)
                 for at in range(len(noise)):
                     noise[at] = learners.linear[k, at] if has_linear else np.float32(0)
                 deviation = privacy.sigmas[k] * privacy.clip * scale
@@ -193,7 +207,7 @@ def train_clients(
                 first, count = shuffled_batch(
                     order, size, plan.batch_size, steps, plan.order_key, moment
                 )
-                scale, addend = 1 / count, LINEAR if has_linear else NO_BANK
+                scale, addend = 1 / max(count, 1), LINEAR if has_linear else NO_BANK
             beta1_power, beta2_power = beta1_power * BETA1, beta2_power * BETA2
             lr, epsilon = plan.lr, 0.0
             if plan.adam:

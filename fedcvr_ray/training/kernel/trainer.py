@@ -127,7 +127,8 @@ class KernelTrainer:
         if self._known[0] is not rows.visits:
             bounds = packed(rows.visits, np.int64)
             visits = Visits(packed(rows.index, np.int64), bounds, np.arange(np.diff(bounds).max()))
-            self._known = rows.visits, rows.index[bounds[:-1]], visits
+            # The last patients may have no rows, and so start beyond the end of the index.
+            self._known = rows.visits, np.append(rows.index, 0)[bounds[:-1]], visits
         return self._known[1:]
 
     def _privacy(self, private: PrivateSteps, count: int) -> Privacy:

@@ -48,6 +48,8 @@ class Batch(NamedTuple):
 def mean_gradient(network: Network, batch: Batch) -> float:
     """Leaves the gradient of the mean loss in `network.gradient`, and returns the summed loss."""
     network.gradient.zero_()
+    if not len(batch.labels):
+        return 0.0
     loss = batch.losses(network, "mean")
     loss.backward()
     return loss.item() * len(batch.labels)

@@ -66,7 +66,7 @@ class TorchTrainer:
                 with network.code.user_errors():
                     network.load(weights[k] if weights.ndim > 1 else weights)
                     start = network.flatten()
-                    if size:
+                    if size or private is None:
                         own = None if linear is None else linear[k]
                         pull = 0.0 if pulls is None else float(pulls[k])
                         rate = self._plan.lr if lr is None else float(lr)
@@ -84,6 +84,7 @@ class TorchTrainer:
             places, patients = start + positions, None
             if rows.visits is not None:
                 places, counts = spans(rows.visits[places], rows.visits[places + 1])
+                counts = counts[counts > 0]
                 patients = torch.from_numpy(np.repeat(np.arange(len(counts)), counts))
             chosen = rows.index[places]
             features, labels = _tensor(rows.features[chosen]), _tensor(rows.labels[chosen])
@@ -116,10 +117,11 @@ class TorchTrainer:
             # torch deals dropout masks by place in the batch, so they must be as secret as it is.
             _seed_module(private.key, moment)
             count = poisson_batch(order, size, rate, batch_key, moment, scratch)
-            total, loss, clipped = self._by_row.clipped_sum(gather(order[:count]), private.clip)
+            batch = gather(order[:count])
+            total, loss, clipped = self._by_row.clipped_sum(batch, private.clip)
             torch.mul(total, scale, out=gradient)
             add_gaussian(gradient.numpy(), deviation, noise_key, moment)
-            yield loss, clipped, count
+            yield loss, clipped, count if batch.patients is None else len(batch.patients.unique())
 
     def _descend(
         self, network: Network, steps: Steps, linear: Floats | None, pull: float, lr: float
