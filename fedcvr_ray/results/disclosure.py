@@ -317,7 +317,7 @@ def _partition(partition: Table, four_patients_rows: float) -> Table:
     if is_small(sizes[hidden].sum()):
         hidden[np.where(sizes < FEWEST_PEOPLE, np.inf, sizes).argmin()] = True
     smallest, rarest = np.full((2, len(sizes)), np.inf)
-    prevalence = partition["client_prevalence"]
+    prevalence = np.nan_to_num(partition["client_prevalence"])  # A site may have no label at all.
     np.minimum.at(smallest, site, partition["client_rows"])
     np.minimum.at(rarest, site, np.minimum(prevalence, 1 - prevalence))
     small_client = hidden | ~(smallest >= FEWEST_PEOPLE)
