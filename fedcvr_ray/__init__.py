@@ -7,7 +7,7 @@ from fedcvr_ray.errors import FedCVRError, InputError
 from fedcvr_ray.version import __version__
 
 if TYPE_CHECKING:
-    from fedcvr_ray.api import Results, draft_schema, load, run, sweep
+    from fedcvr_ray.api import Results, RiskModel, draft_schema, load, load_model, run, sweep
     from fedcvr_ray.strategies.base import Replies, Strategy
     from fedcvr_ray.strategies.clients import Clients
     from fedcvr_ray.strategies.recipes import (
@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Clients", "FedAdagrad", "FedAdam", "FedAvg", "FedAvgM", "FedCVR", "FedCVRError", "FedProx",
-    "FedYogi", "InputError", "Replies", "Results", "Scaffold", "Strategy", "__version__",
-    "draft_schema", "load", "run", "sweep",
+    "FedYogi", "InputError", "Replies", "Results", "RiskModel", "Scaffold", "Strategy",
+    "__version__", "draft_schema", "load", "load_model", "run", "sweep",
 ]  # fmt: skip
-_IN_API = ("Results", "draft_schema", "load", "run", "sweep")
+_IN_API = ("Results", "RiskModel", "draft_schema", "load", "load_model", "run", "sweep")
 
 
 def __getattr__(name: str) -> Any:

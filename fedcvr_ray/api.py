@@ -1,4 +1,4 @@
-"""The Python interface: `draft_schema`, `run`, `sweep` and `load`."""
+"""The Python interface: `draft_schema`, `run`, `sweep`, `load` and `load_model`."""
 
 import sys
 from collections.abc import Iterable, Mapping
@@ -10,12 +10,16 @@ from typing import Any
 from fedcvr_ray.datasets.reading.formats import Source
 from fedcvr_ray.datasets.schema import Schema, Value
 from fedcvr_ray.errors import InputError
+from fedcvr_ray.export.prediction import RiskModel
 from fedcvr_ray.results.folder import read_tables
 from fedcvr_ray.study.reading import study_from
 from fedcvr_ray.workflow.in_process import run_study
 from fedcvr_ray.workflow.options import Options
+from fedcvr_ray.workflow.origin import Origin
 from fedcvr_ray.workflow.requests import study_and_folder
 from fedcvr_ray.workflow.results import Results
+
+__all__ = ["Results", "RiskModel", "draft_schema", "load", "load_model", "run", "sweep"]
 
 
 def draft_schema(
@@ -70,7 +74,7 @@ def run(**settings: Any) -> Results:
     for name, values in study.top.values.items():
         if len(values) > 1:
             raise InputError(f"run(): {name} has {len(values)} values. Use sweep() for a list.")
-    return Results.of(run_study(study))
+    return run_study(study)
 
 
 def sweep(
@@ -96,4 +100,10 @@ def sweep(
 
 def load(folder: str | PathLike[str]) -> Results:
     """The tables of a results folder."""
-    return Results.of(read_tables(Path(folder).expanduser()))
+    path = Path(folder).expanduser()
+    return Results.of(read_tables(path), Origin(path.absolute()))
+
+
+def load_model(path: str | PathLike[str], module: Any = None) -> RiskModel:
+    """A model that was saved or exported. `module` is your torch module, if the run had one."""
+    return RiskModel.read(Path(path).expanduser(), module)

@@ -1,8 +1,10 @@
 """Random streams, each named by what it is for, so that no draw depends on where or when it ran."""
 
 import hashlib
+from typing import Any
 
 import numpy as np
+from numpy.random.bit_generator import ISeedSequence
 
 
 def derive_key(*parts: bytes | str | int) -> bytes:
@@ -14,10 +16,19 @@ def derive_key(*parts: bytes | str | int) -> bytes:
     return digest.digest()
 
 
+class _Key(ISeedSequence):
+    """Philox's key as its seed. `Philox(key=)` gives the same draws, but reads the OS's entropy."""
+
+    def __init__(self, key: bytes) -> None:
+        self._key = key
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
+        return np.frombuffer(self._key, dtype, n_words)
+
+
 def stream(key: bytes | int, purpose: str, *position: str | int) -> np.random.Generator:
     """The generator for one purpose at one position (a site, a round, a client).
 
     `key` is a seed, or the privacy key for whatever a guarantee rests on.
     """
-    philox_key = int.from_bytes(derive_key(key, purpose, *position), "little")
-    return np.random.Generator(np.random.Philox(key=philox_key))
+    return np.random.Generator(np.random.Philox(_Key(derive_key(key, purpose, *position))))

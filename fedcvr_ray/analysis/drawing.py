@@ -63,13 +63,12 @@ _STYLE: dict[Any, Any] = {
 }
 
 
-def figure_files(chart: Chart) -> dict[str, bytes]:
-    """The chart's PNG and PDF, by file name."""
+def png_and_pdf(chart: Chart) -> tuple[bytes, bytes]:
     png, pdf = BytesIO(), BytesIO()
     with drawn(chart) as figure:
         figure.savefig(png, format="png", pil_kwargs={"compress_level": 1})
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
-    return {f"{chart.name}.png": png.getvalue(), f"{chart.name}.pdf": pdf.getvalue()}
+    return png.getvalue(), pdf.getvalue()
 
 
 @contextmanager

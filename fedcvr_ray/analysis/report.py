@@ -1,15 +1,18 @@
-"""Write report.html, figures/ and tables/."""
+"""A report on some studies: report.html, figures/ and tables/."""
 
 import base64
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
+from html import escape
+from os import PathLike
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from fedcvr_ray.analysis.contents import sections
-from fedcvr_ray.analysis.drawing import figure_files
+from fedcvr_ray.analysis.drawing import png_and_pdf
 from fedcvr_ray.analysis.evidence.combining import combined
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.tables.table_files import as_csv, as_latex
@@ -24,19 +27,70 @@ _MANIFEST = ".report-files"
 _OWN_FILE = re.compile(r"(figures|tables)/\w+\.(png|pdf|csv|tex)")
 
 
+@dataclass(frozen=True, repr=False)
+class Figure:
+    """One of a report's figures. A notebook shows it."""
+
+    png: bytes
+    pdf: bytes
+
+    def _repr_png_(self) -> bytes:
+        return self.png
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """A report in memory. A notebook shows it."""
+
+    page: str
+    figures: dict[str, Figure]
+    tables: dict[str, bytes]
+    """The CSV and LaTeX files, by name."""
+
+    def save(self, folder: str | PathLike[str]) -> Path:
+        """Writes report.html, figures/ and tables/, and returns the page's path."""
+        folder = Path(folder).expanduser()
+        files = {f"tables/{name}": data for name, data in self.tables.items()}
+        for name, figure in self.figures.items():
+            files |= {f"figures/{name}.png": figure.png, f"figures/{name}.pdf": figure.pdf}
+        try:
+            _replace_files(folder, files)
+            (folder / "report.html").write_text(self.page, encoding="utf-8")
+        except OSError as error:
+            raise InputError(
+                f"{error.filename or folder}: the report cannot be written ({error.strerror}). "
+                "Copy the study to a folder that you can write to."
+            ) from error
+        return folder / "report.html"
+
+    def _repr_html_(self) -> str:
+        # A frame keeps the page's styles from changing the notebook's.
+        style = "width: 100%; height: 40em; border: 0"
+        return f'<iframe sandbox style="{style}" srcdoc="{escape(self.page)}"></iframe>'
+
+    def __repr__(self) -> str:
+        return f"Report(figures: {', '.join(self.figures)})"
+
+
 def write_report(studies: Sequence[Tables], folder: Path) -> Path:
-    """Report on the studies together, and return the page's path."""
+    return make_report(studies).save(folder)
+
+
+def make_report(studies: Sequence[Tables]) -> Report:
+    """One report on the studies together."""
     if empty := [tables.info.name for tables in studies if tables.runs.empty]:
         raise InputError(f"{empty[0]}: no run has finished yet. Resume it with fedcvr tune.")
     study = Evidence(combined([shareable_tables(tables) for tables in studies]))
     contents = sections(study)
-    charts = [chart for section in contents for chart in section.charts]
-    files = {f"figures/{name}": data for c in charts for name, data in figure_files(c).items()}
-    images = {c.name: base64.b64encode(files[f"figures/{c.name}.png"]).decode() for c in charts}
+    figures = {
+        chart.name: Figure(*png_and_pdf(chart)) for section in contents for chart in section.charts
+    }
+    images = {name: base64.b64encode(figure.png).decode() for name, figure in figures.items()}
+    tables = {}
     for section in contents:
         for table in (*section.tables, *section.files_only):
-            files[f"tables/{table.name}.csv"] = as_csv(table).encode()
-            files[f"tables/{table.name}.tex"] = as_latex(table).encode()
+            tables[f"{table.name}.csv"] = as_csv(table).encode()
+            tables[f"{table.name}.tex"] = as_latex(table).encode()
     page = _template().render(
         info=study.info,
         size=f"{counted(len(study.runs), 'run')} of {counted(len(study.cells), 'configuration')}",
@@ -44,15 +98,7 @@ def write_report(studies: Sequence[Tables], folder: Path) -> Path:
         images=images,
         most_rows=MOST_ROWS,
     )
-    try:
-        _replace_files(folder, files)
-        (folder / "report.html").write_text(page, encoding="utf-8")
-    except OSError as error:
-        raise InputError(
-            f"{error.filename or folder}: the report cannot be written ({error.strerror}). "
-            "Copy the study to a folder that you can write to."
-        ) from error
-    return folder / "report.html"
+    return Report(page, figures, tables)
 
 
 @cache

@@ -25,13 +25,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from fedcvr_ray.export.prediction import predict
+    from fedcvr_ray.export.prediction import RiskModel
     from fedcvr_ray.results.packing import write_atomically
 
     units = given_units(args)
     if args.out:
         _check_out(args.out, [args.export, args.file])
-    text = predict(args.export, args.file, args.site, args.model, units).to_csv(index=False)
+    model = RiskModel.read(args.export, args.model)
+    text = model.predict(args.file, args.site, units).to_csv(index=False)
     if args.out:
         write_atomically(args.out, text.encode(), mode=0o600)  # these are patients' scores
     else:

@@ -111,8 +111,8 @@ def _stroke_trial(schema_toml: str) -> Dataset:
 
 def read_for_prediction(
     path: Source, schema: SchemaSource, units: Mapping[str, str] | None = None
-) -> Floats:
-    """The raw values of rows that need no label, for `Scaler.apply`."""
+) -> tuple[Floats, Integers]:
+    """The raw values of rows that need no label, for `Scaler.apply`, and their positions."""
     schema = load_schema(schema)
     sheet = read_sheet(path, dict(schema.spellings))
     read = read_rows(sheet, schema, units or {}, labelled=False)
@@ -123,7 +123,7 @@ def read_for_prediction(
             raise InputError(f"{sheet.place}: {doubt} Convert them to the schema's unit.")
     for warning in once_each(read.odd_cells):
         print(f"Warning: {warning}", file=sys.stderr)
-    return read.values
+    return read.values, sheet.positions
 
 
 def _is_folder(source: object) -> bool:
@@ -177,7 +177,8 @@ def _from_table(table: Mapping[str, Any], schema: Schema) -> Dataset:
         sheet = read_sheet(source, dict(schema.spellings), f"the DataFrame of {name}")
         files.append(_read_file(sheet, schema, units, np.zeros(sheet.rows, np.int64)))
         read = files[-1].read
-        sites.append(make_site(name, read.values, read.labels, schema, read.absent, read.ignored))
+        site = make_site(name, read.values, read.labels, schema, read.absent, read.ignored)
+        sites.append(replace(site, positions=sheet.positions))
     credits = list(dict.fromkeys(CREDITS[name] for name in bundled))
     dataset = _assemble(schema, sites, files, bundled)
     return replace(dataset, public=len(bundled) == len(sites), credits=credits)
@@ -214,6 +215,7 @@ def _divide(source: Source, schema: Schema, site_column: str, bundled: bool = Fa
     ignored = tuple(name for name in read.ignored if name_key(name) != name_key(site_column))
     # All rows are scaled in one call, since a call for each of hundreds of sites is slow.
     whole = make_site("", read.values[order], read.labels[order], schema, read.absent, ignored)
+    whole = replace(whole, positions=sheet.positions[order])
     bounds = pairwise([0, *np.cumsum(np.bincount(owners))])
     sites = [
         replace(whole.only(slice(start, end)), name=name)

@@ -35,6 +35,8 @@ class Site:
 
     This is all that is kept of those rows, so that their people stay on the roster.
     """
+    positions: Integers | None = field(default=None, repr=False)
+    """Where each row is in the file or DataFrame that it came from, if it came from one."""
     number: int = 0
     """Its position in the data set, which keys its split. `Dataset` sets it."""
     also_elsewhere: Integers | None = field(default=None, repr=False)
@@ -51,6 +53,7 @@ class Site:
             features=self.features[rows],
             labels=self.labels[rows],
             patients=None if self.patients is None else self.patients[rows],
+            positions=None if self.positions is None else self.positions[rows],
         )
 
     def labelled(self) -> "Site":

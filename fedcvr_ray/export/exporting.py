@@ -36,17 +36,22 @@ def export_run(
 ) -> tuple[Path, Path]:
     """Returns the paths of the model and of its card."""
     stored = stored_run(folder, run_id)
-    weights = _weights(stored.record)
-    trained = trained_model(stored, weights)
-    package = _package(stored.record, trained, weights, share_diagnostics)
-    path = _target(out or folder / "exports", stored.record.run_id)
+    weights = single_weights(stored.record)
+    package = package_of(stored.record, trained_model(stored, weights), share_diagnostics)
+    return write_export(package, out or folder / "exports", stored.record.run_id)
+
+
+def write_export(package: Package, out: Path, name: str) -> tuple[Path, Path]:
+    """If `out` is a folder, the file in it takes `name`."""
+    path = _target(out, name)
     card_path = path.with_suffix(".card.md")
     write_atomically(path, package.to_bytes())
     write_atomically(card_path, package.card.encode())
     return path, card_path
 
 
-def _weights(record: RunRecord) -> Floats:
+def single_weights(record: RunRecord) -> Floats:
+    """The weights of a run that has one model, which torch can load."""
     row = record.summary
     if row["status"] == "diverged":
         reason = f"it diverged in round {row['diverged_round']}. Choose an ok run"
@@ -60,13 +65,11 @@ def _weights(record: RunRecord) -> Floats:
         reason = "it was a candidate in a search. Choose a run from runs.parquet"
     else:
         return record.weights
-    raise InputError(f"Run {record.run_id} has no single model to export: {reason}.")
+    raise InputError(f"Run {record.run_id} has no single model: {reason}.")
 
 
-def _package(
-    record: RunRecord, trained: TrainedModel, weights: Floats, share_diagnostics: bool
-) -> Package:
-    data = trained.data
+def package_of(record: RunRecord, trained: TrainedModel, share_diagnostics: bool) -> Package:
+    data, weights = trained.data, single_weights(record)
     benchmark = data.people is None
     recipe, notes = shareable_recipe(trained)
     row: dict[str, Any] = record.summary | {"model": trained.name, "benchmark_data": benchmark}
@@ -95,18 +98,18 @@ def _package(
     )
 
 
-def _target(out: Path, run_id: str) -> Path:
+def _target(out: Path, name: str) -> Path:
     """Only an earlier export is ever overwritten."""
     if out.suffix != SUFFIX or out.is_dir():
-        out /= f"{run_id}{SUFFIX}"
+        out /= f"{name}{SUFFIX}"
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         if out.exists():
             Package.read(out)
     except OSError as error:
-        raise InputError(f"--out {out.parent}: {error.strerror}. Choose another place.") from None
+        raise InputError(f"{out.parent}: {error.strerror}. Choose another place.") from None
     except InputError:
-        raise InputError(f"--out {out} exists and is not an export. Choose another name.") from None
+        raise InputError(f"{out} exists and is not an export. Choose another name.") from None
     return out
 
 

@@ -2,17 +2,22 @@
 
 import sys
 from collections.abc import Iterator, Mapping
+from functools import cached_property
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fedcvr_ray.arrays import Floats, Table
+from fedcvr_ray.arrays import Floats, Integers, Table
 from fedcvr_ray.datasets.loading import read_for_prediction
+from fedcvr_ray.datasets.reading.formats import Source
 from fedcvr_ray.datasets.reading.rows import WILD_SCALES
 from fedcvr_ray.datasets.scaling import measurements
 from fedcvr_ray.errors import InputError, suggestion
 from fedcvr_ray.evaluation.risk import risks
+from fedcvr_ray.export.exporting import write_export
 from fedcvr_ray.export.package import Package
 from fedcvr_ray.export.preprocessing import ANY_SITE, InputRecipe
 from fedcvr_ray.settings import Settings, is_built_in_model
@@ -23,38 +28,78 @@ from fedcvr_ray.usercode.definition import UserCode
 _BASE = 2**16
 
 
-def predict(
-    export: Path,
-    rows: Path | pd.DataFrame,
-    site: str | None = None,
-    module: str | None = None,
-    units: Mapping[str, str] | None = None,
-) -> pd.DataFrame:
-    """A row for each of `rows`, in order. `module` is `file.py:Name`, for a user's model."""
-    package = Package.read(export)
-    recipe, site = package.recipe, _scaling_site(package, site)
-    model = _model(package, module)
-    weights = _weights(package, model)
-    if weights is None:
-        raise InputError(
-            f"{module} does not give the logits of the model that was trained. "
-            f"Give {package.model} as it was then."
-            if module
-            else f"{export} is damaged: its weights are not those that were exported. Export again."
-        )
-    raw = read_for_prediction(rows, recipe.reading_schema, units)
-    for warning in _warnings(raw, recipe, site):
-        print(f"Warning: {warning}", file=sys.stderr)
-    logits = model.logits(weights[None], recipe.apply(raw, site))[0]
-    if not np.isfinite(logits).all():
-        row = int(np.isfinite(logits).argmin()) + 1
-        raise InputError(f"Row {row} makes the model overflow. Check its values and units.")
+class RiskModel:
+    """A trained model, with its preprocessing and its threshold. It is what an export holds."""
+
+    def __init__(self, package: Package, code: UserCode | None, name: str) -> None:
+        self._package, self._code, self._name = package, code, name
+        self.threshold, self.privacy, self.card = package.threshold, package.privacy, package.card
+
+    @classmethod
+    def read(cls, path: Path, module: Any = None) -> "RiskModel":
+        return cls(Package.read(path), user_module(module), path.stem)
+
+    def predict(
+        self, rows: Source, site: str | None = None, units: Mapping[str, str] | None = None
+    ) -> pd.DataFrame:
+        """The risk of each row of a DataFrame or a file. A DataFrame's index is kept."""
+        recipe, site = self._package.recipe, _scaling_site(self._package, site)
+        model, weights = self._network
+        if not isinstance(rows, Source):
+            raise InputError(
+                f"predict() got a {type(rows).__name__}. Give a DataFrame or a file, whose columns "
+                "have the schema's names."
+            )
+        raw, positions = read_for_prediction(rows, recipe.reading_schema, units)
+        for warning in _warnings(raw, recipe, site):
+            print(f"Warning: {warning}", file=sys.stderr)
+        logits = model.logits(weights[None], recipe.apply(raw, site))[0]
+        if not np.isfinite(logits).all():
+            row = positions[np.isfinite(logits).argmin()] + 1
+            raise InputError(f"Row {row} makes the model overflow. Check its values and units.")
+        table = risk_table(positions, logits, self.threshold)
+        return table.set_axis(rows.index[positions]) if isinstance(rows, pd.DataFrame) else table
+
+    def save(self, path: str | PathLike[str]) -> Path:
+        """Writes the .safetensors file and, beside it, the model card. Returns the file's path."""
+        return write_export(self._package, Path(path).expanduser(), self._name)[0]
+
+    @cached_property
+    def _network(self) -> tuple[Model, Floats]:
+        model = _model(self._package, self._code)
+        if (weights := _weights(self._package, model)) is None:
+            raise InputError(
+                f"{self._code.label} does not give the logits of the model that was trained. "
+                f"Give {self._package.model} as it was then."
+                if self._code
+                else f"{self._name} is damaged: its weights are not those that were exported. "
+                "Export again."
+            )
+        return model, weights
+
+    def __repr__(self) -> str:
+        return f"RiskModel({self._package.model}, {len(self._package.recipe.inputs)} inputs)"
+
+    def _repr_markdown_(self) -> str:
+        return self.card
+
+
+def user_module(given: Any) -> UserCode | None:
+    """A torch module, from `file.py:Name` or from the class itself."""
+    if given is None:
+        return None
+    if not (isinstance(given, str) or callable(given)):
+        raise InputError(f"module = {given!r} is no torch module. Give its class, or file.py:Name.")
+    return UserCode.from_reference(given) if isinstance(given, str) else UserCode.from_object(given)
+
+
+def risk_table(positions: Integers, logits: Floats, threshold: float) -> pd.DataFrame:
     risk = risks(logits)
     return pd.DataFrame(
         {
-            "row": np.arange(1, len(risk) + 1),
+            "row": positions + 1,
             "risk": risk,
-            "predicted": (risk >= package.threshold).astype(int),
+            "predicted": (risk >= threshold).astype(int),
             "logit": logits.astype(np.float64),
         }
     )
@@ -101,22 +146,21 @@ def _scaling_site(package: Package, site: str | None) -> str:
         return sites[0]
     if site is None or site not in sites:
         raise InputError(
-            "This model scales rows by their site's own statistics. Give --site, one of those "
-            f"that it has statistics for: {', '.join(sites)}.{suggestion(site or '', sites)}"
+            "This model scales rows by their site's own statistics. Give --site (or site=), one of "
+            f"those that it has statistics for: {', '.join(sites)}." + suggestion(site or "", sites)
         )
     return site
 
 
-def _model(package: Package, module: str | None) -> Model:
+def _model(package: Package, code: UserCode | None) -> Model:
     """Code runs only if the user names it here, whatever the export says."""
-    if is_built_in_model(package.model) and module:
-        raise InputError(f"This export is the built-in {package.model}. Leave --model out.")
-    if not is_built_in_model(package.model) and not module:
+    if is_built_in_model(package.model) and code:
+        raise InputError(f"This is the built-in {package.model}. Leave --model (or module=) out.")
+    if not is_built_in_model(package.model) and not code:
         raise InputError(
             f"This export holds the weights of {package.model}, but no code. "
-            "Give that module as --model file.py:Name."
+            "Give that module as --model file.py:Name, or in Python as module=."
         )
-    code = UserCode.from_reference(module) if module else None
     name = code.label if code else package.model
     settings = Settings(model=name, clip=None, model_settings=package.model_settings)
     return build_model(settings, len(package.recipe.inputs), code)

@@ -108,6 +108,7 @@ def shareable_tables(tables: "Tables") -> "Tables":
     import pandas as pd
 
     from fedcvr_ray.results.assembly import per_run_frames, records, run_records, runs_frame
+    from fedcvr_ray.results.tables import Tables
 
     if all(is_benchmark(run, tables.info) for run in records(tables.runs)):
         return replace(tables, info=replace(tables.info, public_data=True))
@@ -125,7 +126,7 @@ def shareable_tables(tables: "Tables") -> "Tables":
         "cells": tables.cells,
         "search": tables.search[search],
     }
-    return replace(tables, **{f.name: kept.get(f.name, pd.DataFrame()) for f in fields(tables)})
+    return Tables(**{f.name: kept.get(f.name, pd.DataFrame()) for f in fields(Tables)})
 
 
 def withholds_mean(group: Mapping[str, Any]) -> bool:

@@ -15,13 +15,14 @@ from fedcvr_ray.federation.workers import DataHandle, InProcessPool
 from fedcvr_ray.results.assembly import assemble
 from fedcvr_ray.results.folder import read_secret
 from fedcvr_ray.results.store import MemoryStore
-from fedcvr_ray.results.tables import Tables
 from fedcvr_ray.study.plan import StudyPlan
 from fedcvr_ray.study.reading import study_from
 from fedcvr_ray.study.study import Study
+from fedcvr_ray.workflow.origin import Origin
+from fedcvr_ray.workflow.results import Results
 
 
-def run_study(study: Study) -> Tables:
+def run_study(study: Study) -> Results:
     """Stores nothing, and on a user's own data draws a fresh secret. A failed run raises."""
     store = MemoryStore()
     plan = StudyPlan(study, store, read_secret(None))
@@ -31,7 +32,7 @@ def run_study(study: Study) -> Tables:
     _execute(plan.missing_candidates(), plan)
     plan.decide()
     _execute(plan.missing_runs(), plan)
-    return assemble(plan.manifest(), store.records)
+    return Results.of(assemble(plan.manifest(), store.records), Origin(plan=plan))
 
 
 def _execute(runs: Sequence[Run], plan: StudyPlan) -> None:

@@ -4,21 +4,29 @@ from contextlib import suppress
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from fedcvr_ray.errors import FedCVRError
+from fedcvr_ray.errors import FedCVRError, InputError
+from fedcvr_ray.export.prediction import RiskModel
 from fedcvr_ray.results.folder import STATISTICS, locked, read_or_rebuild_tables, write_tables
 from fedcvr_ray.results.tables import Tables
+from fedcvr_ray.workflow.origin import Origin
+
+if TYPE_CHECKING:
+    from fedcvr_ray.analysis.report import Report
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Results(Tables):
     """A study's tables as DataFrames: `results.runs` or `results["runs"]`."""
 
+    _origin: Origin
+
     @classmethod
-    def of(cls, tables: Tables) -> "Results":
-        return cls(**{each.name: getattr(tables, each.name) for each in fields(tables)})
+    def of(cls, tables: Tables, origin: Origin) -> "Results":
+        return cls(*(getattr(tables, each.name) for each in fields(Tables)), origin)
 
     @cached_property
     def summary(self) -> pd.DataFrame:
@@ -34,8 +42,35 @@ class Results(Tables):
 
         return comparisons(self)
 
+    def model(self, run_id: str | None = None, module: Any = None) -> RiskModel:
+        """A run's model, to `predict` with or to `save`.
+
+        After `load`, a torch module of your own is given again as `module`.
+        """
+        return self._origin.model(self._whole_id(run_id), module)
+
+    def predictions(self, run_id: str | None = None) -> pd.DataFrame:
+        """The label and risk of each of a run's test rows. They are never stored."""
+        return self._origin.predictions(self._whole_id(run_id))
+
+    def report(self) -> "Report":
+        """The report, to show in a notebook or to `save`. It has the `figures` too."""
+        from fedcvr_ray.analysis.report import make_report
+
+        return make_report([self])
+
+    def _whole_id(self, prefix: str | None) -> str:
+        found = {each for each in self.runs["run_id"] if each.startswith(str(prefix or ""))}
+        if len(found) != 1:
+            which = f" whose id starts with {prefix!r}" if prefix else ""
+            raise InputError(
+                f"These results have {len(found) or 'no'} runs{which}. "
+                "Name one, from the run_id column of `runs`."
+            )
+        return str(found.pop())
+
     def keys(self) -> list[str]:
-        return [each.name for each in fields(self) if each.name != "info"] + list(STATISTICS)
+        return [each.name for each in fields(Tables) if each.name != "info"] + list(STATISTICS)
 
     def __getitem__(self, name: str) -> pd.DataFrame:
         if name not in self.keys():
@@ -49,7 +84,7 @@ class Results(Tables):
 def read_and_mend(folder: Path) -> Results:
     """A folder's results. Damaged tables are written again, unless it is busy or read-only."""
     tables, damaged = read_or_rebuild_tables(folder)
-    results = Results.of(tables)
+    results = Results.of(tables, Origin(folder))
     if damaged:
         frames = {name: results[name] for name in damaged}
         with suppress(FedCVRError), locked(folder):

@@ -24,6 +24,7 @@ from fedcvr_ray.tracking.content import listings
 from fedcvr_ray.tracking.tracker import Tracker, check_wandb
 from fedcvr_ray.workflow.in_process import compile_once
 from fedcvr_ray.workflow.options import Options
+from fedcvr_ray.workflow.origin import Origin
 from fedcvr_ray.workflow.progress import Meter
 from fedcvr_ray.workflow.results import Results
 
@@ -174,7 +175,8 @@ class Sweep:
     def _publish(self) -> Results:
         manifest = self.plan.manifest()
         manifest.write(self.out)
-        results = Results.of(folder.stored_tables(self.store, manifest))
+        origin = Origin(self.out.absolute(), self.plan)
+        results = Results.of(folder.stored_tables(self.store, manifest), origin)
         names = (*folder.STATISTICS, *folder.TABLE_NAMES)
         folder.write_tables(self.out, {name: results[name] for name in names})
         if self.options.report:

@@ -9,7 +9,7 @@ from matplotlib.backends.backend_agg import RendererAgg
 
 from fedcvr_ray.analysis.charts.chart import Axis, Chart, Heat, Panel, Series, Style
 from fedcvr_ray.analysis.contents import sections
-from fedcvr_ray.analysis.drawing import drawn, figure_files
+from fedcvr_ray.analysis.drawing import drawn, png_and_pdf
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.statistics import summary
 
@@ -90,14 +90,14 @@ def test_long_names_and_crowded_ticks_stay_legible(chart):
 
 def test_files_are_fit_for_a_paper_whatever_the_callers_style():
     chart = Chart("c", "", [Panel(LONG[2], Axis("σ"), Axis("y"), [Series("_a", POINTS, [1], [2])])])
-    files = figure_files(chart)
+    files = png_and_pdf(chart)
     assert {LONG[2], "_a"} <= set(legible_texts(chart))
-    assert struct.unpack(">I", files["c.png"][16:20]) == (3.5 * 300,)
-    assert b"/CIDFontType2" in files["c.pdf"] and b"/Type3" not in files["c.pdf"]
+    assert struct.unpack(">I", files[0][16:20]) == (3.5 * 300,)
+    assert b"/CIDFontType2" in files[1] and b"/Type3" not in files[1]
     theirs = {"text.usetex": True, "savefig.bbox": "tight", "font.size": 30, "pdf.fonttype": 3}
     with matplotlib.rc_context(theirs):
         before = matplotlib.rcParams.copy(), "matplotlib.pyplot" in sys.modules
-        assert figure_files(chart) == files
+        assert png_and_pdf(chart) == files
         assert dict.__eq__(before[0], matplotlib.rcParams)  # A plain == would choose a backend.
         assert before[1] == ("matplotlib.pyplot" in sys.modules)
 

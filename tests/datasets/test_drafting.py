@@ -87,7 +87,9 @@ def test_the_draft_shows_nothing_that_fewer_than_five_people_have(drafted):
     dataset = load_dataset(path, schema)
     assert dataset.feature_names == ["diagnosis=gout", "diagnosis=(other)"]
     assert ((dataset.sites[0].features > 0) == np.c_[diagnosis == "gout", four]).all()
-    new = read_for_prediction(pd.DataFrame({"diagnosis": ["scurvy", "0", "ASTHMA", "?"]}), schema)
+    new, _ = read_for_prediction(
+        pd.DataFrame({"diagnosis": ["scurvy", "0", "ASTHMA", "?"]}), schema
+    )
     assert fixed_scaler(schema).apply(new).tolist() == [[-1, 1], [-1, 1], [-1, -1], [0, 0]]
     assert list(drafted(columns)[0].features) == list(columns)  # forty rows are forty people
 

@@ -69,7 +69,7 @@ def test_sites_may_number_their_own_patients():
 def test_training_needs_every_patient_and_prediction_none(rows, message):
     with pytest.raises(InputError, match=message):
         load_dataset(rows, BY_PATIENT)
-    assert read_for_prediction(rows, BY_PATIENT).tolist() == [[0], [1]]
+    assert read_for_prediction(rows, BY_PATIENT)[0].tolist() == [[0], [1]]
 
 
 REPEATS = np.arange(60) // 3

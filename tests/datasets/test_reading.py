@@ -167,13 +167,13 @@ def test_units_are_converted_or_noticed(cleveland, five):
 def test_prediction_needs_no_label(cleveland, saved, five):
     for header in (True, False):
         path = saved(text(cleveland.drop(columns="num"), header=header))
-        np.testing.assert_array_equal(read_for_prediction(path, "cardio"), five.sites[1].values)
+        np.testing.assert_array_equal(read_for_prediction(path, "cardio")[0], five.sites[1].values)
 
 
 def test_prediction_refuses_a_misspelled_feature_but_not_an_absent_one(cleveland, bundled_frame):
     with pytest.raises(InputError, match=r"thalach is absent.*'thalach_max' is ignored"):
         read_for_prediction(cleveland.rename(columns={"thalach": "thalach_max"}), "cardio")
-    assert len(read_for_prediction(bundled_frame("framingham"), "cardio")) == 4238
+    assert len(read_for_prediction(bundled_frame("framingham"), "cardio")[0]) == 4238
 
 
 def test_the_recoded_copy_is_refused_with_its_codes(cleveland):

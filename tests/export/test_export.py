@@ -9,14 +9,13 @@ import safetensors.numpy
 from safetensors import safe_open
 from sklearn import metrics as sk
 
-from fedcvr_ray import load
+from fedcvr_ray import load, load_model
 from fedcvr_ray.cli.main import main
 from fedcvr_ray.datasets.reading.schema_file import BUNDLED
 from fedcvr_ray.datasets.splits import split_site
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.export.exporting import export_run
 from fedcvr_ray.export.plain_torch import PLAIN_TORCH
-from fedcvr_ray.export.prediction import predict
 from fedcvr_ray.results.folder import read_secret
 from fedcvr_ray.results.store import Store
 from fedcvr_ray.study.plan import StudyPlan
@@ -171,15 +170,15 @@ def test_predict_needs_the_site_and_the_module_that_were_trained(folder, runs, t
     rows = folder.parent / "mine.csv"
     by_site, _ = export_run(folder, runs.loc["site", "run_id"], tmp_path)
     with pytest.raises(InputError, match="Did you mean cleveland"):
-        predict(by_site, rows, site="clevland")
+        load_model(by_site).predict(rows, site="clevland")
     own, _ = export_run(folder, runs.loc["module", "run_id"], tmp_path)
     assert b"Tanh" not in own.read_bytes()
     with pytest.raises(InputError, match="no code"):
-        predict(own, rows)
+        load_model(own).predict(rows)
     for old, new in [("Tanh", "ReLU"), ("4", "5")]:
         (tmp_path / "net.py").write_text(MODULE.replace(old, new))
         with pytest.raises(InputError, match="as it was then"):
-            predict(own, rows, module=f"{tmp_path}/net.py:Net")
+            load_model(own, f"{tmp_path}/net.py:Net").predict(rows)
 
 
 def test_predict_refuses_what_is_not_a_sound_export(folder, runs, tmp_path):
@@ -187,20 +186,20 @@ def test_predict_refuses_what_is_not_a_sound_export(folder, runs, tmp_path):
     model, card = export_run(folder, runs.loc["logistic", "run_id"], tmp_path)
     for wrong in (card, tmp_path, tmp_path / "absent", next((folder / "runs").iterdir())):
         with pytest.raises(InputError, match="fedcvr export"):
-            predict(wrong, rows)
+            load_model(wrong).predict(rows)
     state, described = safetensors.numpy.load_file(model), header(model)
     safetensors.numpy.save_file(state, model, described | {"format_version": "3"})
     with pytest.raises(InputError, match="Upgrade"):
-        predict(model, rows)
+        load_model(model).predict(rows)
     safetensors.numpy.save_file(state | {"0.bias": state["0.bias"] + 1}, model, described)
     with pytest.raises(InputError, match="damaged"):
-        predict(model, rows)
+        load_model(model).predict(rows)
 
 
 def test_a_layer_that_is_frozen_under_privacy_comes_back_as_it_was(folder, runs, planned, tmp_path):
     path, _ = export_run(folder, runs.loc["frozen", "run_id"], tmp_path)
     run, dataset = planned["frozen"]
     record = Store(folder).read(run.run_id)
-    scored = predict(path, BUNDLED / "cleveland.csv", module=f"{folder.parent}/net.py:Frozen")
+    scored = load_model(path, f"{folder.parent}/net.py:Frozen").predict(BUNDLED / "cleveland.csv")
     expected = run.model.logits(record.weights[None], dataset.sites[0].features)[0]
     np.testing.assert_array_equal(scored["logit"], expected)

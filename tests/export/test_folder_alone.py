@@ -14,12 +14,11 @@ import pandas as pd
 import pytest
 from safetensors import safe_open
 
-from fedcvr_ray import InputError, load
+from fedcvr_ray import InputError, load, load_model
 from fedcvr_ray.datasets.held_out import site_scaler
 from fedcvr_ray.datasets.loading import load_dataset
 from fedcvr_ray.export.exporting import export_run
 from fedcvr_ray.export.plain_torch import PLAIN_TORCH
-from fedcvr_ray.export.prediction import predict
 from fedcvr_ray.results.manifest import Manifest
 from fedcvr_ray.results.store import Store
 from fedcvr_ray.settings import Settings
@@ -133,25 +132,25 @@ def test_rare_codes_are_withheld_and_other_rows_keep_their_risks(
         text = file.metadata()["schema"] + json.dumps(preprocessing_of(model)) + card.read_text()
     assert not re.search(r"(?<![\d.])(alkaptonuria|kuru|7777|exotic|shark|4321)", text)
     assert "does not list counts as a gap" in card.read_text()
-    found = predict(model, rows[:60].drop(columns="person"), "big")["logit"]
+    found = load_model(model).predict(rows[:60].drop(columns="person"), "big")["logit"]
     expected = logits_in_the_run(folder, run_ids[arm], rows, tmp_path)
     np.testing.assert_array_equal(found[1:], expected[1:])
 
 
 def test_an_unlisted_code_is_a_gap_or_is_pooled(folder, run_ids, rows, tmp_path, capsys):
     model, _ = export_run(folder, run_ids["fixed"], tmp_path)
-    risks = predict(model, rows)["risk"]
+    risks = load_model(model).predict(rows)["risk"]
     assert "diagnosis has a code that this export does not list in 7 of" in capsys.readouterr().err
     blanked = rows.copy()
     blanked.loc[0, ["diagnosis", "stage", "flag", "assay", "drug"]] = [None, None, None, np.nan, 13]
-    assert predict(model, blanked)["risk"][0] == risks[0]
+    assert load_model(model).predict(blanked)["risk"][0] == risks[0]
 
 
 def test_a_wild_value_and_an_absent_feature_are_flagged(folder, run_ids, rows, tmp_path, capsys):
     model, _ = export_run(folder, run_ids["fixed"], tmp_path)
-    predict(model, rows[1:2].assign(age=75, weight=250))
+    load_model(model).predict(rows[1:2].assign(age=75, weight=250))
     assert "Check the value" not in capsys.readouterr().err
-    predict(model, rows[1:2].assign(age=700, weight=8000).drop(columns="stage"))
+    load_model(model).predict(rows[1:2].assign(age=700, weight=8000).drop(columns="stage"))
     said = capsys.readouterr().err
     assert "age is outside 45 to 75 in 1 of 1 rows" in said and "weight is outside" in said
     assert "no row has a value of stage" in said
@@ -163,7 +162,7 @@ def test_statistics_of_a_few_people_are_withheld(folder, run_ids, rows, tmp_path
     assert list(scalers) == ["big", "small"]
     assert [scalers["small"][name][-1] for name in ("fill", "centre", "scale")] == [80, 80, 10]
     with pytest.raises(InputError, match="statistics for: big, small"):
-        predict(model, rows, "tiny")
+        load_model(model).predict(rows, "tiny")
 
 
 def test_nothing_is_withheld_from_a_benchmark(folder, run_ids, rows, tmp_path):
@@ -171,7 +170,7 @@ def test_nothing_is_withheld_from_a_benchmark(folder, run_ids, rows, tmp_path):
     assert b"kuru" in model.read_bytes()
     assert preprocessing_of(model)["scalers"]["small"]["fill"][-1] == 123
     expected = logits_in_the_run(folder, run_ids["benchmark"], rows, tmp_path)
-    np.testing.assert_array_equal(predict(model, rows[:60], "big")["logit"], expected)
+    np.testing.assert_array_equal(load_model(model).predict(rows[:60], "big")["logit"], expected)
 
 
 @pytest.mark.parametrize("arm", ["fixed", "site", "benchmark", "module"])
@@ -183,7 +182,7 @@ def test_torch_alone_honours_limits_and_unlisted_codes(folder, run_ids, rows, tm
     site, own = "big" if arm in ("site", "benchmark") else "", arm == "module"
     dicts = [row.dropna().to_dict() for _, row in rows.iterrows()]
     plain = code["risks"](model, dicts, site, code["Net"](11) if own else None)
-    found = predict(model, rows, site, f"{tmp_path}/net.py:Net" if own else None)["risk"]
+    found = load_model(model, f"{tmp_path}/net.py:Net" if own else None).predict(rows, site)["risk"]
     assert plain.numpy() == pytest.approx(found.to_numpy(), abs=1e-6)
 
 
@@ -191,4 +190,6 @@ def test_a_run_that_the_study_leaves_out_is_exported(folder, run_ids, rows, tmp_
     copy = Path(shutil.copytree(folder, tmp_path / "copy"))
     replace(Manifest.read(copy), entries=[]).write(copy)
     left_out, listed = (export_run(each, run_ids["fixed"][:8])[0] for each in (copy, folder))
-    pd.testing.assert_frame_equal(predict(left_out, rows), predict(listed, rows))
+    pd.testing.assert_frame_equal(
+        load_model(left_out).predict(rows), load_model(listed).predict(rows)
+    )

@@ -13,10 +13,10 @@ import pytest
 from safetensors import safe_open
 
 import fedcvr_ray
+from fedcvr_ray import load_model
 from fedcvr_ray.cli.main import main
 from fedcvr_ray.datasets.reading.schema_file import BUNDLED
 from fedcvr_ray.export.exporting import export_run
-from fedcvr_ray.export.prediction import predict
 from fedcvr_ray.results.store import Store
 from fedcvr_ray.workflow.options import Options
 from fedcvr_ray.workflow.requests import study_and_folder
@@ -78,7 +78,9 @@ def assert_predicts_as_released(model, arm):
     rows, site = OWN / "patients.csv", "south"
     if arm == "flamby":
         rows, site = BUNDLED / "cleveland.csv", "cleveland"
-    risks = predict(model, rows, site, f"{OWN}/net.py:Net" if arm == "module" else None)["risk"]
+    risks = load_model(model, f"{OWN}/net.py:Net" if arm == "module" else None).predict(rows, site)[
+        "risk"
+    ]
     assert risks[:20].tolist() == pytest.approx(RELEASED_RISKS[arm].tolist(), abs=1e-6)
 
 
@@ -200,5 +202,5 @@ def test_format_2_loads_reports_tunes_exports_and_predicts(tmp_path, fedcvr, cap
     for arm, expected in pd.read_csv(fixture / "risks.csv").items():
         module = f"{OWN}/net.py:Net" if arm == "module" else None
         for model in (fixture / f"exports/{arm}.safetensors", export_run(folder, stored[arm])[0]):
-            risks = predict(model, OWN / "patients.csv", "south", module)["risk"]
+            risks = load_model(model, module).predict(OWN / "patients.csv", "south")["risk"]
             assert risks[:20].tolist() == pytest.approx(expected.tolist(), abs=1e-6)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedcvr_ray.arrays import ClientRows, Integers, Table
+from fedcvr_ray.arrays import ClientRows, Doubles, Integers, Table
 from fedcvr_ray.datasets import splits
 from fedcvr_ray.datasets.clients import partitions
 from fedcvr_ray.datasets.clients.layout import Layout, concentration
@@ -88,9 +88,14 @@ class SiteClients:
             "clients": np.full(len(QUANTILES), self._count),
             "rows": np.full(len(QUANTILES), total),
             "quantile": QUANTILES,
-            "client_rows": np.quantile(patients, QUANTILES),
-            "client_prevalence": np.quantile(shares, QUANTILES),
+            "client_rows": _deciles(patients),
+            "client_prevalence": _deciles(shares),
         }
+
+
+def _deciles(values: np.ndarray) -> Doubles:
+    """As `np.quantile`, whose overhead would be half of a run's time with hundreds of sites."""
+    return np.interp(QUANTILES * (len(values) - 1), np.arange(len(values)), np.sort(values))
 
 
 def _client_sums(flags: np.ndarray, clients: ClientRows) -> Integers:

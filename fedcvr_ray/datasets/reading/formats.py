@@ -64,7 +64,9 @@ def _from_frame(frame: pd.DataFrame, place: str) -> Sheet:
     check_size(place, *frame.shape)
     columns, kept = without_blank_rows([_from_series(series) for _, series in frame.items()])
     names = [str(name).strip() for name in frame.columns]
-    return Sheet(place, names, columns, lambda row: f"row {kept[row] + 1} (counting from 1)")
+    return Sheet(
+        place, names, columns, lambda row: f"row {kept[row] + 1} (counting from 1)", frame_rows=kept
+    )
 
 
 def _from_series(series: pd.Series) -> pa.ChunkedArray:

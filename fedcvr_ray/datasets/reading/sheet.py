@@ -30,6 +30,8 @@ class Sheet:
     """Where the user finds a row, such as "line 12"."""
     title_rows: int = 0
     semicolons: bool = False
+    frame_rows: np.ndarray | None = None
+    """Where its rows were in a DataFrame, which may have had blank ones."""
 
     def __post_init__(self) -> None:
         if not self.columns or not self.rows:
@@ -38,6 +40,11 @@ class Sheet:
     @property
     def rows(self) -> int:
         return len(self.columns[0])
+
+    @property
+    def positions(self) -> np.ndarray:
+        """Each row's place in its DataFrame, or among the data rows of its file."""
+        return np.arange(self.rows) if self.frame_rows is None else self.frame_rows
 
     @property
     def nameless(self) -> bool:

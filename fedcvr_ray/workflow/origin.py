@@ -1,0 +1,99 @@
+"""Where a study's results came from: its weights, and the rows that they were tested on."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedcvr_ray.datasets.held_out import held_out
+from fedcvr_ray.datasets.splits import split_site
+from fedcvr_ray.errors import InputError
+from fedcvr_ray.export.exporting import package_of, single_weights
+from fedcvr_ray.export.prediction import RiskModel, risk_table, user_module
+from fedcvr_ray.results.folder import STUDY_FILE, read_secret
+from fedcvr_ray.results.record import RunRecord
+from fedcvr_ray.results.store import Store
+from fedcvr_ray.study.plan import StudyPlan
+from fedcvr_ray.study.planner import Identity
+from fedcvr_ray.study.reading import study_from
+from fedcvr_ray.study.stored import stored_run, trained_model
+from fedcvr_ray.study.trained import Describer, model_name
+from fedcvr_ray.training.model import build_model
+
+
+@dataclass(frozen=True)
+class Origin:
+    """`run` gives a plan, `load` a folder, and `sweep` both. Only a plan has the rows at hand."""
+
+    folder: Path | None = None
+    plan: StudyPlan | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled copy of the results must not take the patients' rows and the secret along."""
+        return Origin, (self.folder,)
+
+    def model(self, run_id: str, module: Any) -> RiskModel:
+        identity = _identity(self.plan, run_id) if self.plan else None
+        if self.folder:
+            stored = stored_run(self.folder, run_id)
+            record, trained = stored.record, trained_model(stored, single_weights(stored.record))
+        else:
+            record = self._record(run_id)
+            assert self.plan is not None and identity is not None
+            run, weights = self.plan.planned(identity), single_weights(record)
+            dataset = self.plan.planner.dataset(run.settings)
+            trained = Describer().describe(dataset, run.settings, run.model, weights)
+        code = user_module(module)
+        if code is None and self.plan and identity:
+            code = self.plan.study.sources.code("model", model_name(identity.settings))
+        return RiskModel(package_of(record, trained, share_diagnostics=False), code, run_id)
+
+    def predictions(self, run_id: str) -> pd.DataFrame:
+        record = self._record(run_id)
+        weights, plan = single_weights(record), self.plan or self._plan_again()
+        if (identity := _identity(plan, run_id)) is None:
+            raise self._rows_gone("they or the settings no longer give this run")
+        settings = replace(identity.settings, model=model_name(identity.settings))
+        dataset, code = plan.planner.dataset(settings), plan.study.sources.code
+        test = held_out(dataset, settings, validating=False)
+        model = build_model(settings, len(dataset.feature_names), code("model", settings.model))
+        sites = {site.name: site for site in dataset.sites}
+        positions = []
+        for site in (sites[name] for name in test.sites):
+            rows = split_site(site, settings, validating=False).held_out
+            positions.append(rows if site.positions is None else site.positions[rows])
+        logits = model.logits(weights[None], test.features)[0]
+        table = risk_table(np.concatenate(positions), logits, record.summary["threshold"])
+        table.insert(0, "site", np.repeat(test.sites, np.diff(test.bounds)))
+        table.insert(2, "label", test.labels.astype(int))
+        return table
+
+    def _record(self, run_id: str) -> RunRecord:
+        if self.folder:
+            return stored_run(self.folder, run_id).record
+        if self.plan is None:
+            raise InputError("A pickled copy of run()'s results has only the tables. Use sweep().")
+        labels = next(each.labels for each in self.plan.manifest().entries if each.run_id == run_id)
+        record = self.plan.store.read(run_id)
+        return replace(record, summary=record.summary | labels)
+
+    def _plan_again(self) -> StudyPlan:
+        assert self.folder is not None
+        try:
+            study = study_from(self.folder / STUDY_FILE, {})
+            return StudyPlan(study, Store(self.folder), read_secret(self.folder))
+        except InputError as error:
+            raise self._rows_gone(str(error).rstrip(".")) from None
+
+    def _rows_gone(self, cause: str) -> InputError:
+        return InputError(
+            f"{self.folder} stores no patient's row, so predictions() reads the study's files "
+            f"again, but {cause}.\nCall sweep() as before and use what it returns; it reuses the "
+            "stored runs. Or give the rows to model().predict()."
+        )
+
+
+def _identity(plan: StudyPlan, run_id: str) -> Identity | None:
+    return next((slot.final for slot in plan.slots if slot.final.run_id == run_id), None)
