@@ -31,4 +31,5 @@ def stream(key: bytes | int, purpose: str, *position: str | int) -> np.random.Ge
 
     `key` is a seed, or the privacy key for whatever a guarantee rests on.
     """
-    return np.random.Generator(np.random.Philox(_Key(derive_key(key, purpose, *position))))
+    seed: Any = _Key(derive_key(key, purpose, *position))
+    return np.random.Generator(np.random.Philox(seed))

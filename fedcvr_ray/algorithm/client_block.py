@@ -46,7 +46,7 @@ class Chunk:
             self.private.steps if self.private else run.plan.steps(self.rows.by_row().sizes)
         )
         self.weights = run.mechanism.weighting.of(self.sizes)
-        self.factors = self.weights / (run.mechanism.expected_weight * SUM_UNIT)
+        self.factors = self.weights / _unit_weight(run)
         """Each update's factor in the exact sum."""
 
 
@@ -183,8 +183,8 @@ class Sums:
         if not self._has_rule:
             self._magnitude += add_updates(self._update, updates, chunk.factors)
         if self._reweighted is not None:
-            second = self._block.strategy.reweight(chunk.factors, chunk.steps)
-            add_updates(self._reweighted, updates, second)
+            second = self._block.strategy.reweight(chunk.weights.astype(float), chunk.steps)
+            add_updates(self._reweighted, updates, second / _unit_weight(self._block.run))
         if sent.keys() != set(self._block.run.traits.sends):
             raise _untried(self._block, self._round, "sends other values")
         if self._has_rule or sent:
@@ -199,6 +199,10 @@ class Sums:
             counts=self.counts,
             singles=tuple(self._singles),
         )
+
+
+def _unit_weight(run: Run) -> float:
+    return run.mechanism.expected_weight * SUM_UNIT
 
 
 def _untried(block: ClientBlock, round_number: int, action: str) -> FedCVRError:

@@ -25,8 +25,8 @@ def server_round(server: Server, state: ServerState) -> OpenRound:
 
     reply = yield Request(run.run_id, number, state.weights, cohort.clients, state.clip, broadcast)
 
-    mean = server.aggregate(reply, number, state.clip)  # the mechanism's release, or a rule
-    strategy_state = server.receive(reply, state.strategy_state)
+    mean = server.aggregate(reply, cohort, number, state.clip)  # a release, or a strategy's rule
+    strategy_state = server.receive(reply, cohort, state.strategy_state)
     step, strategy_state = server.step(mean, strategy_state)
     weights = (state.weights + step).astype(np.float32)
     return server.conclude(state, cohort, reply, mean, weights, strategy_state)

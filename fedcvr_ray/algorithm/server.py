@@ -63,12 +63,12 @@ class Server:
         done = -1 if run.opening and intercept is None else 0
         return ServerState(done, weights, strategy_state, run.mechanism.first_clip, snr)
 
-    def aggregate(self, reply: Reply, round_number: int, clip: float) -> Release:
+    def aggregate(self, reply: Reply, cohort: Cohort, round_number: int, clip: float) -> Release:
         """The round's update. It is NaN where the sum could not be made."""
         run, counts = self.run, Counts._make(reply.counts.tolist())
         if "aggregate" in self.strategy.hooks and reply.singles:
             # A mechanism that allows a rule has noised each update already, and adds nothing here.
-            weights, sent = self._singles(reply)
+            weights, sent = self._weights(cohort), self._sent(reply)
             update = self.strategy.aggregate(_in_order(reply, "updates"), weights, sent)
             return Release(update, update, clip)
         unit = (
@@ -82,12 +82,11 @@ class Server:
         )
         return run.mechanism.release(reply.update * unit, totals, round_number, clip)
 
-    def receive(self, reply: Reply, strategy_state: Any) -> Any:
+    def receive(self, reply: Reply, cohort: Cohort, strategy_state: Any) -> Any:
         run, counts = self.run, reply.counts
         if "receive" not in self.strategy.hooks or not Counts._make(counts).clients:
             return strategy_state
         second = "reweight" in self.strategy.hooks
-        weights, sent = self._singles(reply)
         replies = Replies(
             weight=Counts._make(counts).weight,
             total_weight=run.mechanism.weighting.total,
@@ -95,8 +94,8 @@ class Server:
             reweighted=np.multiply(reply.reweighted, SUM_UNIT * run.mechanism.expected_weight)
             if second
             else None,
-            weights=weights,
-            sent=sent,
+            weights=self._weights(cohort),
+            sent=self._sent(reply),
         )
         return self.strategy.receive(replies, strategy_state)
 
@@ -140,13 +139,12 @@ class Server:
         after = ServerState(number, weights, strategy_state, mean.next_clip, snr, average)
         return RoundResult(after, row)
 
-    def _singles(self, reply: Reply) -> tuple[Doubles, dict[str, Any]]:
-        """The weight of each client that sent a message of its own, and its further values."""
-        if not reply.singles:
-            return np.empty(0), {}
-        sizes = self.run.layout.sizes[_in_order(reply, "clients")]
-        sent = {name: _in_order(reply, "sent", name) for name in self.run.traits.sends}
-        return self.run.mechanism.weighting.of(sizes).astype(np.float64), sent
+    def _weights(self, cohort: Cohort) -> Doubles:
+        sizes = self.run.layout.sizes[cohort.clients]
+        return self.run.mechanism.weighting.of(sizes).astype(np.float64)
+
+    def _sent(self, reply: Reply) -> dict[str, Any]:
+        return {name: _in_order(reply, "sent", name) for name in self.run.traits.sends}
 
     def _diagnostics(self, counts: Counts, asked: int, update: Doubles) -> dict[str, float]:
         run = self.run

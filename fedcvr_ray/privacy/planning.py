@@ -158,10 +158,15 @@ def _build(settings: Settings, sizes: Integers, key: bytes, seed: int, traits: T
         raise InputError("clip = none, but noise is scaled by the clip.\nSet clip to a number.")
     for use, reason in kind.refused.items():
         if use in traits.uses:
-            others = " or ".join(name for name, each in MECHANISMS.items() if use in each.allowed)
+            others = [name for name, each in MECHANISMS.items() if traits.uses <= each.allowed]
+            way_out = (
+                f"Use mechanism = {' or '.join(others)}, or another strategy."
+                if others
+                else "No mechanism gives this strategy an ε. Run it with sigma alone, or none."
+            )
             raise InputError(
                 f"{settings.strategy} {use.value}, which mechanism = {settings.mechanism} cannot "
-                f"run: {reason}.\nUse mechanism = {others}, or another strategy."
+                f"run: {reason}.\n{way_out}"
             )
     return kind.create(settings, traits, plain, sizes)
 

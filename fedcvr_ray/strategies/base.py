@@ -23,7 +23,7 @@ class Replies(NamedTuple):
     reweighted: Doubles | None
     """The sum of the protected updates, under the weights that `reweight` gave."""
     weights: Doubles
-    """The weight of each client that answered, if the strategy sends values or has a rule."""
+    """The weight of each client that answered."""
     sent: Mapping[str, Any]
     """What `Clients.send` was given, with a row for each client that answered."""
 

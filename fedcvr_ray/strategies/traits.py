@@ -35,6 +35,7 @@ class Use(Enum):
     SECOND_SUM = "takes a second sum of the updates"
     SENT_VALUES = "sends values to the server beside its update, outside the mechanism"
     PERSONAL = "keeps personal models"
+    COHORT = "has a receive hook, which sees who answered"
 
 
 _USE_OF_HOOK = {
@@ -43,6 +44,7 @@ _USE_OF_HOOK = {
     "aggregate": Use.SINGLE_UPDATES,
     "reweight": Use.SECOND_SUM,
     "personal": Use.PERSONAL,
+    "receive": Use.COHORT,
 }
 
 
@@ -113,7 +115,8 @@ def try_out(
             clients = Clients(training, size, sent)
             updates = at_clients.client_step(clients, weights, own)  # noqa: B023
             at_clients.client_finish(clients, updates.copy(), own)
-            return training, clients.sent, [updates, *own, *clients.sent.values()]
+            second = at_clients.reweight(clients.sizes.astype(float), clients.steps)
+            return training, clients.sent, [updates, second, *own, *clients.sent.values()]
 
         alone = [leaf[1:2].copy() for leaf in client_state]
         training, sent, together = turn(slice(None), client_state)
@@ -127,7 +130,7 @@ def try_out(
         sent = {name: values[each] for name, values in sent.items()}
         reweighted, total = None, float(shares.sum())
         if "reweight" in hooks:
-            reweighted = at_clients.reweight(shares, training.steps[each]) @ updates
+            reweighted = together[1][each] @ updates
         update = at_server.aggregate(updates, shares, sent)
         replies = Replies(total, total, settings.client_lr, reweighted, shares, sent)
         step, state = at_server.step(update[:trainable], at_server.receive(replies, state))
@@ -167,7 +170,7 @@ def _check_apart(strategy: CheckedStrategy, as_built: str, together: Leaves, alo
     ):
         raise InputError(
             f"{strategy.label}: a client's result depends on the other clients in the call, or "
-            "on an unseeded draw. Work on each row by itself (axis=1), and take random numbers "
+            "on an unseeded draw. Work on each client by itself (axis=1), and take random numbers "
             "from clients.generators()."
         )
 

@@ -26,7 +26,7 @@ class Results(Tables):
 
     @classmethod
     def of(cls, tables: Tables, origin: Origin) -> "Results":
-        return cls(*(getattr(tables, each.name) for each in fields(Tables)), origin)
+        return cls(**{f.name: getattr(tables, f.name) for f in fields(Tables)}, _origin=origin)
 
     @cached_property
     def summary(self) -> pd.DataFrame:

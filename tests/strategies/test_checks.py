@@ -45,6 +45,7 @@ def run(tmp_path):
         (STEP + "return clients.train(weights), weights", r"client_init\(\) made it None"),
         (STEP + "weights += 1", "line 10: .*read-only"),
         (STEP + "u = clients.train(weights)\n    return u - u.mean(0), state", "other clients"),
+        ("def reweight(self, weights, steps): return weights / weights.sum()", "other clients"),
         (STEP + "return np.random.rand(len(clients), 14), state", "unseeded draw"),
         (
             STEP + "self._last = clients.train(weights)\n    return self._last, state  # plain",
@@ -116,3 +117,10 @@ def step(self, update, state):
         (tmp_path / "factor.txt").write_text(factor)
         ids.append(run(body)["run_id"])
     assert ids[0] == ids[1] != ids[2]
+
+
+def test_a_server_that_sees_who_answered_has_no_guarantee_under_central(run):
+    body = "def receive(self, replies, state):\n    assert replies.weights.sum() == replies.weight"
+    private = {"sigma": 1, "participation": 0.5}
+    assert "sees who answered" in run(body, mechanism="central", **private)["privacy_note"]
+    assert run(body, mechanism="secure", **private)["epsilon"] < 100

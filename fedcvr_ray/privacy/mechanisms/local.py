@@ -33,7 +33,7 @@ class Local(Private):
 
     neighbours: ClassVar[str] = "one client's data against none (it then sends noise alone)"
     allowed: ClassVar[frozenset[Use]] = _READ_MESSAGES | {
-        Use.CLIENT_STEP, Use.CLIENT_STATE, Use.LOSSES,
+        Use.CLIENT_STEP, Use.CLIENT_STATE, Use.LOSSES, Use.COHORT,
     }  # fmt: skip
 
     at_each_client: bool = False

@@ -38,7 +38,7 @@ class Record(Private):
     # Training returns only noised results, so whatever is made of those is covered.
     allowed: ClassVar[frozenset[Use]] = frozenset({
         Use.CLIENT_STEP, Use.CLIENT_STATE, Use.SENT_UPDATES, Use.SINGLE_UPDATES, Use.SECOND_SUM,
-        Use.PERSONAL,
+        Use.PERSONAL, Use.COHORT,
     })  # fmt: skip
     own_settings: ClassVar[tuple[str, ...]] = ("sampling_rate",)
 

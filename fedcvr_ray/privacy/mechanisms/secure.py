@@ -37,9 +37,9 @@ _ONE_MESSAGE = (
 class Secure(Record):
     """Any `honest` clients' noise adds up to σ, so ε is that of `record` at the same σ."""
 
-    allowed: ClassVar[frozenset[Use]] = frozenset()
+    allowed: ClassVar[frozenset[Use]] = frozenset({Use.COHORT})
     refused: ClassVar[Mapping[Use, str]] = dict.fromkeys(
-        [use for use in Use if use is not Use.SENT_VALUES], _ONE_MESSAGE
+        [use for use in Use if use not in (Use.SENT_VALUES, Use.COHORT)], _ONE_MESSAGE
     )
     own_settings: ClassVar[tuple[str, ...]] = ("sampling_rate", "honest_share")
 
