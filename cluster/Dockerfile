@@ -7,6 +7,8 @@ FROM rayproject/ray:2.61.0-py311-cpu
 
 COPY --chown=ray pyproject.toml README.md LICENSE /tmp/project/
 COPY --chown=ray fedcvr_ray /tmp/project/fedcvr_ray
+# The default torch brings 3 GB of CUDA, which nothing here uses.
+RUN pip install --no-cache-dir "torch<2.14" --index-url https://download.pytorch.org/whl/cpu
 RUN pip install --no-cache-dir /tmp/project "ray==2.61.0"
 
 # No usage report, and no question to the cloud's metadata address.
