@@ -12,6 +12,7 @@ from benchmarks.harness.bench import Bench, Finished, parser_for, sitting
 from benchmarks.harness.page import ROOT, number, table
 from benchmarks.harness.product import JOB, Values
 from benchmarks.peers.workload import ROUNDS
+from fedcvr_ray.results.store import Store
 from fedcvr_ray.settings import BASELINES
 from fedcvr_ray.strategies.recipes import BUILT_IN
 
@@ -87,7 +88,7 @@ def commands(bench: Bench, clients: int) -> dict[str, Finished]:
     tune = partial(product.tune, bench, job, watch_memory=True)
     call, model = f"(**{json.dumps(job)})", out.with_suffix(".safetensors")
     done = {"`fedcvr tune`": tune(out=out)}
-    run_id = next((path.stem for path in out.glob("runs/*.safetensors")), "missing")
+    run_id = min(Store(out).run_ids(), default="missing")
     return done | {
         "`fedcvr tune --actors 3`": tune("--actors", 3),
         "`fedcvr tune --dry-run`": tune("--dry-run"),

@@ -4,13 +4,12 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
 from fedcvr_ray.algorithm.run import Run
+from fedcvr_ray.distributed.limits import core_limits, memory_limits
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.federation.cost import run_bytes, run_seconds
 from fedcvr_ray.federation.placement import Actors, institution_count
@@ -19,7 +18,7 @@ from fedcvr_ray.settings import is_built_in_model
 ACTOR_BYTES = 200 * 2**20
 TORCH_ACTOR_BYTES = 450 * 2**20
 BATCH_BYTES = 256 * 2**20
-MOST_RUNS_IN_A_BATCH = 48
+MOST_RUNS_IN_A_BATCH = 256
 BATCH_SECONDS = 8.0
 """Runs in a batch end together, so this is about the most that Ctrl-C can cost short runs."""
 CHEAP_ROUND_SECONDS = 0.1
@@ -34,7 +33,9 @@ class Capacity:
     node_cores: Sequence[int]
     memory: int
     cores: int
-    """How many of the nodes' cores may be used."""
+    """How many of the nodes' cores may be used now."""
+    most_cores: int
+    """How many may be used if more become free, or if nodes join."""
 
 
 @dataclass(frozen=True)
@@ -42,24 +43,24 @@ class Allocation:
     """Each group is a driver with its own workers, and makes one batch of runs at a time."""
 
     groups: int
+    most_groups: int
+    """How many there may be if the cluster grows."""
     group_cores: int
     most_actors: int
     batches: list[list[Run]]
+    seconds: dict[str, float]
+    """Each run's estimated time on one core."""
 
 
 def this_machine(cpus: int | None = None, oversubscribe: bool = False) -> Capacity:
     """The cores and memory allotted to this process, by a scheduler or a container too."""
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    memory = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, max(1, int(quota) // int(period)))
-    with suppress(OSError, ValueError):
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    cores = min([cores, *core_limits()])
+    memory = min([psutil.virtual_memory().available, *memory_limits()])
     if cpus:
         cores = cpus if oversubscribe else min(cpus, cores)
-    return Capacity([cores], memory, cores)
+    return Capacity([cores], memory, cores, cores)
 
 
 def check_memory(run: Run, features: int, memory: int) -> None:
@@ -97,6 +98,7 @@ def fit(
     worthwhile = math.ceil(sum(seconds.values()) / (SECONDS_WORTH_A_CORE * group_cores))
     places = sum(cores // group_cores for cores in capacity.node_cores)
     groups = min(places, capacity.cores // group_cores, worthwhile, len(runs))
+    memory_decides = capacity.memory // group_bytes < max(groups, places)
     groups = max(1, min(groups, capacity.memory // group_bytes))
     # Cores that no group would use go to runs whose rounds are long enough to share out further.
     longest_round = max(seconds[run.run_id] / run.settings.rounds for run in runs)
@@ -105,7 +107,10 @@ def fit(
     fitting = (capacity.memory // groups - sizes[largest.run_id]) // actor_bytes - 2
     most_actors = max(1, min(fitting, _institutions(runs, actors, group_cores)))
     batches = _batches(runs, seconds, sizes, groups, group_cores)
-    return Allocation(groups, group_cores, most_actors, batches)
+    # Tune counts only cores, so where memory is the limit, it is not told of further groups.
+    most_groups = min(capacity.most_cores // group_cores, len(batches))
+    most_groups = groups if memory_decides else max(groups, min(most_groups, worthwhile))
+    return Allocation(groups, most_groups, group_cores, most_actors, batches, seconds)
 
 
 def _group_cores(capacity: Capacity) -> int:

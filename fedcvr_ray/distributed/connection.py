@@ -11,7 +11,9 @@ from typing import Any
 
 from fedcvr_ray.distributed import environment
 from fedcvr_ray.distributed.capacity import BATCH_BYTES, Capacity
+from fedcvr_ray.distributed.leftovers import check_space
 from fedcvr_ray.distributed.probe import probe
+from fedcvr_ray.distributed.vitals import watched
 from fedcvr_ray.errors import FedCVRError, InputError
 
 
@@ -35,23 +37,13 @@ def connected(
             # Ray prints a notice for each worker that dies, which must not go among the results.
             stack.enter_context(redirect_stdout(sys.stderr))
             stack.enter_context(
-                _joined(address) if address else _started(scratch, local, data_bytes)
+                _joined(address, scratch) if address else _started(scratch, local, data_bytes)
             )
         yield
 
 
 def caller_has_ray() -> bool:
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
-
-
-def cluster_capacity(cpus: int | None) -> Capacity:
-    import ray
-
-    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    working = [each for each in resources if each.get("CPU", 0) >= 1]
-    cores = [int(each["CPU"]) for each in working]
-    memory = int(sum(each.get("memory", 0) for each in working))
-    return Capacity(cores, memory, min(sum(cores), cpus or sum(cores)))
 
 
 def object_store_bytes(data_bytes: int, memory: int) -> int:
@@ -71,6 +63,8 @@ def _local_variables(scratch: Path, cores: int) -> dict[str, str]:
         # Tune's actors cannot use workers that were started early, and each costs a second of CPU.
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
+        # Ray lowers its workers' priority, so any other busy program would starve them.
+        "RAY_worker_niceness": "0",
         # Ray prints a warning once it has four times this many workers.
         "RAY_worker_maximum_startup_concurrency": str(2 * cores + 2),
     }
@@ -81,17 +75,19 @@ def _started(scratch: Path, capacity: Capacity, data_bytes: int) -> Iterator[Non
     with _session(_local_variables(scratch, capacity.cores), ENABLE_RAY_CLUSTER=False):
         with environment.variables(environment.local_ray(scratch)):
             _init(
+                scratch,
                 address="local",
                 num_cpus=capacity.cores,
                 num_gpus=0,
                 include_dashboard=False,
                 object_store_memory=object_store_bytes(data_bytes, capacity.memory),
             )
-        yield
+        with watched(scratch):
+            yield
 
 
 @contextmanager
-def _joined(address: str) -> Iterator[None]:
+def _joined(address: str, scratch: Path) -> Iterator[None]:
     runtime_env = {
         "py_modules": [str(environment.PACKAGE)],
         "excludes": ["__pycache__"],
@@ -99,7 +95,7 @@ def _joined(address: str) -> Iterator[None]:
     }
     with _session({"RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token")}):
         probe(address)
-        _init(address=address, runtime_env=runtime_env)
+        _init(scratch, address=address, runtime_env=runtime_env)
         yield
 
 
@@ -133,14 +129,14 @@ def _session(variables: dict[str, str], **constants: bool) -> Iterator[None]:
         yield
 
 
-def _init(**options: Any) -> None:
+def _init(scratch: Path, **options: Any) -> None:
     import ray
 
     try:
         with environment.ctrl_c_deferred(), environment.signal_handlers_kept():
             ray.init(logging_level=logging.CRITICAL, log_to_driver=False, **options)
     except Exception as error:
+        check_space(scratch)
         raise FedCVRError(
-            f"Ray did not start: {' '.join(str(error).split())[:400]} "
-            "See that the temporary folder has space, and run the same command again."
+            f"Ray did not start: {' '.join(str(error).split())[:400]} Run the same command again."
         ) from error

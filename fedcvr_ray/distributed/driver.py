@@ -3,6 +3,7 @@
 It holds weights and server moments. Of the rows it has only references, which it never opens.
 """
 
+import faulthandler
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,9 +18,11 @@ from fedcvr_ray.federation.checkpoint import Saved
 from fedcvr_ray.federation.placement import Actors
 from fedcvr_ray.federation.worker_group import WorkerGroup
 from fedcvr_ray.federation.workers import DataHandle
-from fedcvr_ray.results.record import RunRecord
+from fedcvr_ray.results.store import PackedRecord
 
 REPORT_SECONDS = 2.0
+STALL_FACTOR = 10
+"""A step has not stalled until it takes this many times as long as the batch's longest so far."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class DriverConfig:
 
     batches: list[Any]
     """References to each batch's runs and their checkpoints."""
+    stall_seconds: list[float | None]
+    """For each batch, how long a step may take. Only users' code has such a limit."""
     data: dict[str, DataHandle]
     actors: Actors
     group_cores: int
@@ -40,7 +45,7 @@ class DriverConfig:
 class StepResult:
     """A step's results. The receiver empties it, so that Tune does not keep them too."""
 
-    records: list[RunRecord] = field(default_factory=list)
+    records: list[PackedRecord] = field(default_factory=list)
     shares_done: dict[str, float] = field(default_factory=dict)
     checkpoints: dict[str, Saved] = field(default_factory=dict)
 
@@ -54,6 +59,7 @@ class Driver(tune.Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.number: int = new_config["batch"]
+        self.stall_seconds = self.shared.stall_seconds[self.number]
         self.batch: RunBatch | None = None
         return True
 
@@ -62,16 +68,33 @@ class Driver(tune.Trainable):
         self.pool.stop(self.pool.actors)
 
     def step(self) -> dict[str, Any]:
+        started = time.monotonic()
+        if self.stall_seconds:
+            # This ends the process, and so its workers, even if a user's code holds the GIL.
+            faulthandler.dump_traceback_later(self.stall_seconds, file=2, exit=True)
+        try:
+            result = self._work()
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+        if self.stall_seconds:
+            taken = time.monotonic() - started
+            self.stall_seconds = max(self.stall_seconds, STALL_FACTOR * taken)
+        return {"step": result, "done": self.batch and self.batch.finished}
+
+    def _work(self) -> StepResult:
         shared = self.shared
         if self.batch is None:
+            starting = not self.pool.actors
             runs, saved = ray.get(shared.batches[self.number])
             data = shared.data[runs[0].data_digest]
             self.batch = RunBatch(
                 WorkerGroup(self.pool, runs, data, shared.actors, shared.most_actors), saved
             )
             self.saved_at = time.monotonic()
+            if starting:  # This tells the progress meter that start-up is over.
+                return StepResult(shares_done=self.batch.shares_done())
         records = self.batch.advance(min(REPORT_SECONDS, shared.checkpoint_seconds))
-        result = StepResult(records, self.batch.shares_done())
+        result = StepResult(list(map(PackedRecord.of, records)), self.batch.shares_done())
         if self.batch.active and time.monotonic() - self.saved_at > shared.checkpoint_seconds:
             result.checkpoints, self.saved_at = self.batch.checkpoints(), time.monotonic()
-        return {"step": result, "done": self.batch.finished}
+        return result

@@ -1,21 +1,30 @@
 """Removes a sweep's scratch folder, however the sweep ends. Ray may have put patient rows there.
 
-Run as a script, this waits for its parent to die, and then removes the folder that it is given.
+Run as a script, this waits for its parent to die. It then ends what is left of the parent's Ray,
+removes the folder that it is given, and prints the parent's last words.
 """
 
+import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
+
+from fedcvr_ray.errors import FedCVRError
 
 LONGEST_FOLDER = 32
 """Ray's sockets lie about 70 characters below the folder, and a socket's path may have 103."""
+LEAST_FREE_BYTES = 4 * 2**20
+"""Ray cannot write its logs in less."""
 
-_folders: set[Path] = set()
+_folders: dict[Path, "subprocess.Popen[bytes]"] = {}
+"""Each scratch folder's watcher."""
 
 
 @contextmanager
@@ -23,21 +32,43 @@ def scratch_folder() -> Iterator[Path]:
     short = len(tempfile.gettempdir()) + len("/fedcvr-12345678") <= LONGEST_FOLDER
     parent = None if short or sys.platform == "win32" else "/tmp"
     folder = Path(tempfile.mkdtemp(prefix="fedcvr-", dir=parent))
-    _folders.add(folder)
+    group = os.getpgrp() if hasattr(os, "getpgrp") else 0
     # In a session of its own, the watcher survives a signal to our whole process group.
     with subprocess.Popen(
-        [sys.executable, "-P", __file__, folder],
+        [sys.executable, "-m", __name__, folder, str(group)],
+        cwd=Path(__file__).parents[2],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
         start_new_session=True,
     ) as watcher:
+        _folders[folder] = watcher
         try:
+            check_space(folder)
             yield folder
+        except Exception as error:
+            if not isinstance(error, FedCVRError):
+                check_space(folder)  # Ray's own errors do not say that this was their cause.
+            raise
         finally:
             shutil.rmtree(folder, ignore_errors=True)
-            _folders.discard(folder)
+            del _folders[folder]
             watcher.kill()
+
+
+def set_last_words(scratch: Path, line: str) -> None:
+    """The watcher prints this line if this process ends without unwinding."""
+    with suppress(OSError):
+        pipe = _folders[scratch].stdin
+        assert pipe is not None
+        os.write(pipe.fileno(), f"{line}\n".encode())
+
+
+def check_space(scratch: Path) -> None:
+    if shutil.disk_usage(scratch).free < LEAST_FREE_BYTES:
+        raise FedCVRError(
+            f"The temporary folder {scratch.parent} is full. Free some space there, or set TMPDIR "
+            "to another folder with a short path, and run the same command again."
+        )
 
 
 def remove_scratch_folders() -> None:
@@ -46,9 +77,26 @@ def remove_scratch_folders() -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def _end_users_of(folder: str, group: int) -> None:
+    """Ray's agents would try for a minute to report their node's death.
+
+    The process group may hold the user's own programs too, so only those that use the folder end.
+    """
+    for process in psutil.process_iter():
+        with suppress(Exception):  # On macOS, psutil may raise OSError or SystemError as well.
+            if os.getpgid(process.pid) == group:
+                paths = [*process.cmdline(), *(file.path for file in process.open_files())]
+                if any(f"{Path(folder).name}/ray/" in path for path in paths):
+                    process.kill()
+
+
 if __name__ == "__main__":
-    sys.stdin.read()  # The parent's death closes this pipe.
-    # Ray's agents live on for a minute, and one that was still starting makes the folder again.
-    for _ in range(70):
+    lines = sys.stdin.read().splitlines()  # The parent's death closes this pipe.
+    with suppress(OSError):
+        if lines and lines[-1]:
+            print(lines[-1], file=sys.stderr, flush=True)
+        os.close(2)
+    for _ in range(3):  # A process that was just starting may make the folder again.
+        _end_users_of(sys.argv[1], int(sys.argv[2]))
         shutil.rmtree(sys.argv[1], ignore_errors=True)
-        time.sleep(1)
+        time.sleep(0.5)

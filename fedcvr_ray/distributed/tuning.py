@@ -1,8 +1,7 @@
-"""Makes a list of runs with Ray Tune, and makes again whatever a dead actor or node left undone."""
+"""Makes a list of runs with Ray Tune, and makes again whatever a fault has left undone."""
 
 import os
 import sys
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,29 +9,31 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray import tune
 from ray.exceptions import RayActorError, RayTaskError
-from ray.tune.schedulers import FIFOScheduler
 
 from fedcvr_ray.algorithm.messages import Failure
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.datasets.sites import Dataset
-from fedcvr_ray.distributed import environment
 from fedcvr_ray.distributed.capacity import Allocation, Capacity, fit
-from fedcvr_ray.distributed.connection import cluster_capacity
-from fedcvr_ray.distributed.driver import Driver, DriverConfig, StepResult
-from fedcvr_ray.errors import FedCVRError
+from fedcvr_ray.distributed.cluster import cluster_capacity, free_cores, total_cores
+from fedcvr_ray.distributed.driver import STALL_FACTOR, DriverConfig, StepResult
+from fedcvr_ray.distributed.leftovers import check_space
+from fedcvr_ray.distributed.trials import Loss, run_trials, settings_covered
+from fedcvr_ray.federation.cost import run_seconds
 from fedcvr_ray.federation.placement import Actors
 from fedcvr_ray.federation.records import failed_record
 from fedcvr_ray.federation.workers import DataHandle
-from fedcvr_ray.results.store import Store
+from fedcvr_ray.results.store import PackedRecord, Store
+from fedcvr_ray.settings import is_built_in_model
+from fedcvr_ray.usercode.definition import UserCode
 
 CHECKPOINT_SECONDS = 30.0
 CRASHES_BEFORE_ALONE = 2
 """After this many, a run gets a batch of its own, in case it is what kills the actors."""
 CRASHES_BEFORE_FAILED = 4
-SECONDS_WITHOUT_CORES = 120
-SECONDS_BETWEEN_NODE_CHECKS = 2
+STALL_SECONDS = 60.0
+SECONDS_WITHOUT_A_GROUP = 10.0
+"""If no group can start for this long, the runs are fitted again to the cores that are free."""
 
 
 @dataclass
@@ -51,143 +52,145 @@ class Tuner:
     def __post_init__(self) -> None:
         self.data = {each.digest: DataHandle.of(each, ray.put) for each in self.datasets}
         self.features = {each.digest: len(each.feature_names) for each in self.datasets}
+        self.stall_seconds = float(os.environ.get("FEDCVR_STALL_SECONDS", STALL_SECONDS))
+        self.seconds_without_a_group = SECONDS_WITHOUT_A_GROUP
+        self.undone: dict[str, Run] = {}
+        self.crashes: Counter[str] = Counter()
+        self.alone: set[str] = set()
+        """Runs that get a batch of their own, to find out which of them is at fault."""
+        self.stuck: set[str] = set()
+        """Runs that have stalled alone. They get one more try, after all the others."""
         if self.local and self.cpus and self.cpus > self.local.cores:
-            print(
+            _say(
                 f"Using {self.local.cores} of the {self.cpus} cores that --cpus asks for, since "
-                "this process has no more. Add --oversubscribe to start workers for all of them.",
-                file=sys.stderr,
+                "this process has no more. Add --oversubscribe to start workers for all of them."
             )
 
-    def execute(self, runs: Sequence[Run]) -> None:
-        undone = {run.run_id: run for run in runs}
-        crashes: Counter[str] = Counter()
-
-        def receive(step: StepResult) -> None:
-            self.receive(step)
-            for run_id in step.checkpoints:
-                crashes[run_id] = 0
-            for record in step.records:
-                del undone[record.run_id]
-
-        while undone:
-            allocation = self.allocate(list(undone.values()))
-            suspects = {run_id for run_id in undone if crashes[run_id] >= CRASHES_BEFORE_ALONE}
-            batches = [
-                [run for run in each if run.run_id not in suspects] for each in allocation.batches
-            ]
-            batches = [*filter(None, batches), *([undone[run_id]] for run_id in suspects)]
-            for number, error in self._tune(replace(allocation, batches=batches), receive).items():
-                print("An actor or a node was lost, and with it some work.", file=sys.stderr)
-                for run in batches[number]:
-                    crashes[run.run_id] += 1
-                    if run.run_id in undone and crashes[run.run_id] >= CRASHES_BEFORE_FAILED:
-                        receive(StepResult([failed_record(run, _failure(error))]))
-
     def allocate(self, runs: Sequence[Run]) -> Allocation:
-        """Raises InputError if the nodes' memory cannot hold the runs."""
-        return fit(runs, self.features, self.capacity(), self.actors)
+        """Waits for a free core. Raises InputError if the nodes' memory cannot hold the runs."""
+        return fit(runs, self.features, self.local or cluster_capacity(self.cpus), self.actors)
 
-    def capacity(self) -> Capacity:
-        deadline = time.monotonic() + SECONDS_WITHOUT_CORES
-        while not (capacity := self.local or cluster_capacity(self.cpus)).cores:
-            if time.monotonic() > deadline:
-                raise FedCVRError(
-                    f"The cluster has had no node with a CPU for {SECONDS_WITHOUT_CORES} seconds. "
-                    "Start its workers, and run the same command again."
-                )
-            time.sleep(1)
-        return capacity
+    def execute(self, runs: Sequence[Run], allocation: Allocation) -> None:
+        """`allocation` is for the first pass. Each further pass fits what is left anew."""
+        self.undone = {run.run_id: run for run in runs}
+        self._make_pass(allocation)
+        while self.undone:
+            healthy = [run for run in self.undone.values() if run.run_id not in self.stuck]
+            allocation = self.allocate(healthy or [*self.undone.values()])
+            batches = [
+                [run for run in each if run.run_id not in self.alone] for each in allocation.batches
+            ]
+            batches += [
+                [run] for each in allocation.batches for run in each if run.run_id in self.alone
+            ]
+            self._make_pass(replace(allocation, batches=[*filter(None, batches)]))
 
-    def _tune(
-        self, allocation: Allocation, receive: Callable[[StepResult], None]
-    ) -> dict[int, Exception | None]:
-        """Makes one pass over the batches. Returns the errors of those that were lost."""
+    def _make_pass(self, allocation: Allocation) -> None:
+        batches = allocation.batches
         shared = DriverConfig(
-            [ray.put((batch, self._checkpoints(batch))) for batch in allocation.batches],
+            [ray.put((batch, self._checkpoints(batch))) for batch in batches],
+            [self._stall_seconds(batch) for batch in batches],
             self.data,
             self.actors,
             allocation.group_cores,
             allocation.most_actors,
             float(os.environ.get("FEDCVR_CHECKPOINT_SECONDS", CHECKPOINT_SECONDS)),
         )
-        bundles = tune.PlacementGroupFactory([{"CPU": 1}] * allocation.group_cores, strategy="PACK")
-        stopper = _Stopper(allocation.group_cores)
-        collector = _Collector(receive, stopper)
-        with environment.variables({"TUNE_MAX_PENDING_TRIALS_PG": str(allocation.groups + 1)}):
-            trials = tune.run(
-                tune.with_parameters(Driver, shared=shared),
-                name="sweep",
-                config={"batch": tune.grid_search(list(range(len(allocation.batches))))},
-                resources_per_trial=bundles,
-                max_concurrent_trials=allocation.groups,
-                reuse_actors=True,
-                scheduler=collector,
-                stop=stopper,
-                storage_path=str(self.scratch / "tune"),
-                raise_on_failed_trial=False,
-                verbose=0,
-            ).trials
-        # Tune keeps the last parameters, and so would keep rows and keys in a caller's own Ray.
-        tune.with_parameters(Driver, shared=None)
-        if collector.error:
-            raise collector.error
-        lost = [trial for trial in trials if trial.status == trial.ERROR]
-        return {trial.config["batch"]: trial.get_pickled_error() for trial in lost}
+
+        def gives_up(idle_seconds: float) -> bool:
+            return not self.local and self._is_starved(allocation.group_cores, idle_seconds)
+
+        losses = run_trials(allocation, shared, self.scratch, self._receive, gives_up)
+        for number, loss in losses.items():
+            check_space(self.scratch)
+            runs = [run for run in batches[number] if run.run_id in self.undone]
+            limit = shared.stall_seconds[number]
+            if limit and loss.silent_seconds >= limit:
+                self._note_stall(runs, loss.silent_seconds)
+            else:
+                self._note_crash(runs, loss)
+
+    def _receive(self, step: StepResult) -> None:
+        self.receive(step)
+        for run_id in step.checkpoints:
+            self.crashes[run_id] = 0
+        for record in step.records:
+            del self.undone[record.run_id]
 
     def _checkpoints(self, batch: Sequence[Run]) -> dict[str, Any]:
         found = {run.run_id: self.store.read_checkpoint(run.run_id) for run in batch}
         return {run_id: saved for run_id, saved in found.items() if saved}
 
+    def _is_starved(self, group_cores: int, idle_seconds: float) -> bool:
+        """Whether nodes have left, or other jobs have come, so that no group has room."""
+        if idle_seconds and total_cores() < group_cores:
+            return True
+        if idle_seconds > self.seconds_without_a_group and free_cores() < group_cores:
+            self.seconds_without_a_group *= 2  # The cores may be held by our own slow start.
+            return True
+        return False
 
-def _failure(error: Exception | None) -> Failure:
+    def _stall_seconds(self, batch: Sequence[Run]) -> float | None:
+        if not any(map(_has_users_code, batch)):
+            return None
+        # A step takes at least a round of each run, or the whole of a baseline.
+        step = sum(run_seconds(run) / (run.settings.rounds if run.strategy else 1) for run in batch)
+        seconds = max(self.stall_seconds, STALL_FACTOR * step)
+        return seconds * STALL_FACTOR if batch[0].run_id in self.stuck else seconds
+
+    def _note_stall(self, runs: Sequence[Run], seconds: float) -> None:
+        silence = f"has not finished a round in {seconds:,.0f} seconds"
+        self.alone |= {run.run_id for run in runs}
+        if len(runs) != 1:
+            _say(f"A batch of {len(runs):,} runs {silence}. They are now made one at a time.")
+        elif runs[0].run_id not in self.stuck:
+            self.stuck.add(runs[0].run_id)
+            _say(
+                f"Run {_named(runs[0])} {silence}, and seems to be stuck. It is tried once more "
+                f"after the others, with {STALL_FACTOR} times as long."
+            )
+        else:
+            self._fail(
+                runs[0],
+                f"It {silence}. Look for an endless loop or wait in your strategy or model. If a "
+                "round really takes that long, set FEDCVR_STALL_SECONDS to more.",
+            )
+
+    def _note_crash(self, runs: Sequence[Run], loss: Loss) -> None:
+        _say("An actor or a node was lost, and with it some work.")
+        for run in runs:
+            self.crashes[run.run_id] += 1
+            if self.crashes[run.run_id] >= CRASHES_BEFORE_FAILED:
+                self._fail(run, _explained(loss.error))
+            elif self.crashes[run.run_id] >= CRASHES_BEFORE_ALONE:
+                self.alone.add(run.run_id)
+
+    def _fail(self, run: Run, message: str) -> None:
+        self._receive(StepResult([PackedRecord.of(failed_record(run, Failure(message)))]))
+
+
+def _has_users_code(run: Run) -> bool:
+    own_strategy = run.strategy is not None and isinstance(run.strategy.source, UserCode)
+    return own_strategy or not is_built_in_model(run.settings.model)
+
+
+def _named(run: Run) -> str:
+    values = settings_covered([run])
+    names = ("strategy", "model", *run.settings.own(), "seed")
+    return f"{run.run_id} ({', '.join(f'{n} = {values[n]}' for n in names if n in values)})"
+
+
+def _explained(error: Exception | None) -> str:
     """Explains a batch's last error. A socket whose actor has died raises one of Python's own."""
     cause = error.cause if isinstance(error, RayTaskError) else error
     if cause is None or isinstance(cause, (RayActorError, EOFError, ConnectionError)):
-        return Failure(
+        return (
             f"Its process died {CRASHES_BEFORE_FAILED} times in a row. It may have run out of "
             "memory, or a model or strategy of your own may have ended it."
         )
-    return Failure(
-        f"Its actors failed {CRASHES_BEFORE_FAILED} times in a row: {type(cause).__name__}: {cause}"
-    )
+    times = f"{CRASHES_BEFORE_FAILED} times in a row"
+    return f"Its actors failed {times}: {type(cause).__name__}: {cause}"
 
 
-class _Stopper(tune.Stopper):
-    """Ends a pass on request, or when the nodes that are left could never hold a group.
-
-    Tune writes its stopper to disk, so this must not hold the runs, which have privacy keys.
-    """
-
-    def __init__(self, group_cores: int) -> None:
-        self.group_cores, self.stopping = group_cores, False
-        self.checked_at = time.monotonic()
-
-    def __call__(self, *_: Any) -> bool:
-        return False
-
-    def stop_all(self) -> bool:
-        if time.monotonic() - self.checked_at > SECONDS_BETWEEN_NODE_CHECKS:
-            self.checked_at = time.monotonic()
-            self.stopping |= cluster_capacity(None).cores < self.group_cores
-        return self.stopping
-
-
-class _Collector(FIFOScheduler):
-    """Passes on each step's result. As a `tune.Callback`, it would make Tune import wandb."""
-
-    def __init__(self, receive: Callable[[StepResult], None], stopper: _Stopper) -> None:
-        super().__init__()
-        self.receive, self.stopper = receive, stopper
-        self.error: Exception | None = None
-
-    def on_trial_result(self, _controller: Any, _trial: Any, result: dict[str, Any]) -> str:
-        step = result["step"]
-        try:
-            self.receive(step)
-        except Exception as error:  # Tune would wrap it, and blame the trial.
-            self.error, self.stopper.stopping = error, True
-        step.records, step.checkpoints, step.shares_done = [], {}, {}
-        return self.CONTINUE
-
-    def on_trial_complete(self, controller: Any, trial: Any, result: dict[str, Any]) -> None:
-        self.on_trial_result(controller, trial, result)
+def _say(message: str) -> None:
+    print(message, file=sys.stderr)

@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.results.manifest import MANIFEST, Manifest
 from fedcvr_ray.results.packing import PARTIAL, write_atomically
-from fedcvr_ray.results.store import Store
+from fedcvr_ray.results.store import RUNS, Store
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -61,7 +61,7 @@ def locked(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"--out {folder}: {error.strerror}. Choose another place.") from None
     try:
-        for partial in (*folder.glob(f"*{PARTIAL}"), *Store(folder).folder.glob(f"*{PARTIAL}")):
+        for partial in (*folder.glob(f"*{PARTIAL}"), *folder.glob(f"{RUNS}/*{PARTIAL}")):
             partial.unlink()  # A killed command was writing it.
         yield
     finally:
@@ -118,7 +118,7 @@ def stored_tables(store: Store, manifest: Manifest) -> "Tables":
 
     run_ids = {entry.run_id for entry in manifest.entries}
     ended = [run_id for run_id in run_ids if store.has(run_id) or store.has_failed(run_id)]
-    return assemble(manifest, {run_id: store.read(run_id) for run_id in ended})
+    return assemble(manifest, {run_id: store.read(run_id, described=False) for run_id in ended})
 
 
 def read_tables(folder: Path) -> "Tables":

@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -60,8 +61,13 @@ _NEWS = os.dup(sys.stdout.fileno())
 """The pipe to the parent, which nothing that a library prints or starts may share."""
 
 
+@cache
+def _store(folder: str) -> Store:
+    return Store(Path(folder))
+
+
 def read_run(job: Job, listing: Listing) -> RunContent:
-    record = Store(Path(job.folder)).read(listing.run_id)
+    record = _store(job.folder).read(listing.run_id, described=False)
     return run_content(record, listing, job.info, job.diagnostics)
 
 

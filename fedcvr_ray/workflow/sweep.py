@@ -3,19 +3,19 @@
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fedcvr_ray.algorithm.run import Run
+from fedcvr_ray.arrays import Floats
 from fedcvr_ray.distributed import environment, leftovers
 from fedcvr_ray.distributed.capacity import fit, this_machine
 from fedcvr_ray.distributed.connection import caller_has_ray, connected
 from fedcvr_ray.errors import FedCVRError, InputError
 from fedcvr_ray.results import folder
 from fedcvr_ray.results.earlier import keep_outdated, place_for_outdated
-from fedcvr_ray.results.packing import write_atomically
-from fedcvr_ray.results.record import RunRecord
+from fedcvr_ray.results.packing import Packed, write_atomically
 from fedcvr_ray.results.store import Store
 from fedcvr_ray.study.plan import StudyPlan
 from fedcvr_ray.study.study import Study
@@ -106,6 +106,9 @@ class Sweep:
 
     def _begin(self) -> None:
         keep_outdated(self.out)
+        self.store.refresh()
+        for path in self.store.set_aside_unreadable():
+            print(f"{path} is damaged. The runs that it held are made again.", file=sys.stderr)
         manifest = self.plan.manifest()
         if not (self.out / folder.MANIFEST).exists():
             manifest.write(self.out)  # First, since it is what marks the folder as ours.
@@ -138,30 +141,35 @@ class Sweep:
             for run in runs:
                 if self.store.is_damaged(run.run_id):
                     print(
-                        f"The file of run {run.run_id} is damaged. It is made again.",
+                        f"The stored run {run.run_id} is damaged. It is made again.",
                         file=sys.stderr,
                     )
-            with Meter(title, runs, tuner.capacity().cores).shown() as self.meter:
-                tuner.execute(runs)
+            allocation = tuner.allocate(runs)
+            cores = allocation.groups * allocation.group_cores
+            with Meter(title, allocation.seconds, cores).shown() as self.meter:
+                tuner.execute(runs, allocation)
 
         return execute
 
-    def _receive(self, parcel: "StepResult") -> None:
-        for record in parcel.records:
-            self.store.write(self._described(record))
+    def _receive(self, step: "StepResult") -> None:
+        if step.records:
+            descriptions = {
+                record.run_id: self._description(record.run_id, record.weights)
+                for record in step.records
+                if record.weights is not None
+            }
+            self.store.write_batch(step.records, descriptions)
+        for record in step.records:
             self._track(record.run_id)
-        for run_id, saved in parcel.checkpoints.items():
+        for run_id, saved in step.checkpoints.items():
             self.store.write_checkpoint(run_id, saved)
-        self.meter.update([record.run_id for record in parcel.records], parcel.shares_done)
+        self.meter.update([record.run_id for record in step.records], step.shares_done)
 
-    def _described(self, record: RunRecord) -> RunRecord:
-        """The record with all that an export needs, so that it will need no other file."""
-        if record.weights is None:
-            return record
-        run = self.runs[record.run_id]
+    def _description(self, run_id: str, weights: Floats) -> Packed:
+        """What an export needs beside the weights. It rests on the rows, which drivers lack."""
+        run = self.runs[run_id]
         dataset = self.plan.planner.dataset(run.settings)
-        trained = self.describer.describe(dataset, run.settings, run.model, record.weights)
-        return replace(record, description=trained.packed())
+        return self.describer.describe(dataset, run.settings, run.model, weights).packed()
 
     def _track_stored(self) -> None:
         self.untracked = listings(self.plan.manifest())

@@ -13,6 +13,7 @@ import pandas as pd
 import psutil
 import pytest
 
+from fedcvr_ray.results.store import Store
 from fedcvr_ray.study.reading import study_from
 from fedcvr_ray.workflow.in_process import run_study
 
@@ -81,8 +82,11 @@ class Desk:
     def leftovers(self):
         return [*self.processes(), *self.temporary.iterdir()]
 
-    def stored(self, kind=""):
-        return list(self.out.glob(f"runs/{'?' * 16}{kind}.safetensors"))
+    def stored(self):
+        return Store(self.out).run_ids()
+
+    def checkpoints(self):
+        return list(self.out.glob("runs/*.checkpoint.safetensors"))
 
     def runs(self):
         return pd.read_parquet(self.out / "runs.parquet")

@@ -77,3 +77,34 @@ def test_ray_accepts_the_object_store_on_a_large_machine(
     assert determine_plasma_store_config(size, str(tmp_path))[2] == size
     with pytest.raises(ValueError, match="exceeds"):
         determine_plasma_store_config(memory // 8, str(tmp_path))
+
+
+GROUPS = {
+    "0::/job/step": {
+        "job/cpu.max": "150000 100000",
+        "job/memory.max": "9000",
+        "job/memory.stat": "anon 1000\nfile 5000",
+        "job/step/cpu.max": "max 100000",
+        "job/step/memory.max": "max",
+        "job/step/memory.stat": "anon 1000",
+    },
+    "4:memory:/job/step\n1:cpu,cpuacct:/job\n0::/": {
+        "cpu/cpu.cfs_quota_us": "-1",
+        "cpu/cpu.cfs_period_us": "100000",
+        "cpu/job/cpu.cfs_quota_us": "100000",
+        "cpu/job/cpu.cfs_period_us": "100000",
+        "memory/job/memory.limit_in_bytes": "9000",
+        "memory/job/memory.stat": "total_rss 1000\ntotal_cache 5000",
+    },
+}
+
+
+@pytest.mark.parametrize("membership", GROUPS, ids=["version 2", "version 1"])
+def test_the_limits_of_a_nested_control_group_are_seen(membership, tmp_path, monkeypatch):
+    for name, text in (GROUPS[membership] | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr("fedcvr_ray.distributed.limits.MOUNT", tmp_path)
+    monkeypatch.setattr("fedcvr_ray.distributed.limits.MEMBERSHIP", tmp_path / "membership")
+
+    assert (this_machine().cores, this_machine().memory) == (1, 8000)

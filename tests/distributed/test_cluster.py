@@ -119,7 +119,7 @@ def test_workers_need_no_files_and_one_may_die(cluster, desk, hashes, monkeypatc
 
     often = {"FEDCVR_CHECKPOINT_SECONDS": "0.05"}
     command = cluster.tune(desk, "study.toml", "--actors", 1, env=often)
-    desk.wait(lambda: desk.stored(".checkpoint"), command)
+    desk.wait(lambda: desk.checkpoints(), command)
     next(filter(busy, workers)).kill()
     said = desk.finish(command)
 

@@ -1,7 +1,9 @@
 import shutil
 
+import pytest
+
 MOMENTUM = '''
-import os, time
+import os, re, time
 from pathlib import Path
 
 import psutil
@@ -42,6 +44,8 @@ class Momentum:
                         sibling.kill()
         elif self.trouble == "exit":
             os._exit(1)
+        elif self.trouble == "hang" and number == 2:
+            re.fullmatch("(a+)+b", "a" * 100)  # It never ends, and holds the GIL.
         elif self.trouble == "error":
             raise ValueError("out of ideas")
 '''
@@ -69,7 +73,7 @@ def test_dead_actors_are_replaced_and_runs_go_on_from_their_checkpoints(desk, ha
     often = {"FEDCVR_CHECKPOINT_SECONDS": "0.02"}
     command = desk.tune("study.toml", "--actors", 2, "--cpus", 1, *desk.QUICK, env=often)
 
-    desk.wait(lambda: len(desk.stored(".checkpoint")) == 2, command)
+    desk.wait(lambda: len(desk.checkpoints()) == 2, command)
     assert "was lost" in desk.finish(command)
 
     assert hashes(desk.runs()) == hashes(desk.in_process("study.toml"))
@@ -77,7 +81,7 @@ def test_dead_actors_are_replaced_and_runs_go_on_from_their_checkpoints(desk, ha
     rounds = (desk.folder / "rounds").read_text().split()
     assert rounds.count("10") == 2
     assert rounds.count("1") == rounds.count("15") == 1
-    assert desk.stored(".checkpoint") == []
+    assert desk.checkpoints() == []
 
 
 def test_a_run_that_raises_or_ends_its_process_fails_alone_and_is_tried_again(desk):
@@ -104,7 +108,7 @@ def test_a_full_disk_is_named_and_damages_nothing(desk, unshare):
     mount = f"mount -t tmpfs -o size=300k tmpfs {disk}"
     then_keep = f'{mount} && "$@"; status=$?; cp -r {disk}/out kept; exit $status'
     within = [*unshare("--mount", check=mount), "sh", "-c", then_keep, "sh"]
-    words = ["--rounds", 2, "--seed", *range(20), "--actors", 1, "--no-report"]
+    words = ["--rounds", *range(1, 21), "--actors", 1, "--no-report"]
 
     said = desk.finish(desk.start(*within, *desk.TUNE, *words, "--out", disk / "out"), status=1)
 
@@ -116,3 +120,37 @@ def test_a_full_disk_is_named_and_damages_nothing(desk, unshare):
     assert 0 < stored < 20
     assert f"{stored} reused" in desk.finish(desk.tune(*words))
     assert desk.runs()["weights_sha256"].nunique() == 20
+
+
+def test_a_run_that_hangs_is_named_and_the_rest_of_its_batch_is_stored(desk):
+    desk.write("momentum.py", MOMENTUM)
+    study = ["--strategy", "momentum.py:Momentum", "--trouble", "hang", "no", "--rounds", 3]
+    impatient = {"FEDCVR_STALL_SECONDS": "1"}
+    command = desk.tune(*study, "--actors", 1, "--cpus", 1, *desk.QUICK, env=impatient)
+
+    desk.wait(lambda: desk.stored() and "trouble = hang" in command.said(), command)
+
+    assert "seems to be stuck" in command.said()
+    assert len(desk.stored()) == 1
+
+
+@pytest.mark.parametrize("vital", ["raylet", "gcs_server"])
+def test_the_death_of_ray_itself_is_named_promptly(desk, vital):
+    command = desk.tune("--rounds", 10_000, "--actors", 1, "--cpus", 1, *desk.QUICK)
+    desk.wait(lambda: desk.processes("ray::WorkerActor"), command)
+
+    (process,) = desk.processes(f"/{vital}$")
+    process.kill()
+
+    desk.finish(command, status=1, seconds=15)
+    desk.wait(lambda: not desk.leftovers(), seconds=20)
+    assert vital in command.said() and "run the same command again" in command.said()
+
+
+def test_a_full_temporary_folder_is_named(desk, unshare):
+    mount = f"mount -t tmpfs -o size=100k tmpfs {desk.temporary}"
+    within = [*unshare("--mount", check=mount), "sh", "-c", f'{mount} && "$@"', "sh"]
+
+    said = desk.finish(desk.tune("--rounds", 1, *desk.QUICK, within=within), status=1)
+
+    assert f"The temporary folder {desk.temporary} is full" in said

@@ -71,7 +71,7 @@ def test_a_slurm_job_stops_at_its_time_limit_and_goes_on_when_submitted_again(
     submit = [*offline, *with_stand_ins, ROOT / "cluster/slurm.sbatch", "study.toml", *STUDY]
 
     first = desk.start(*submit, env=job)
-    desk.wait(lambda: desk.stored(".checkpoint"), first)
+    desk.wait(lambda: desk.checkpoints(), first)
     first.send_signal(signal.SIGTERM)
     assert "Interrupted" in desk.finish(first, status=130, seconds=30)
     desk.wait(lambda: not desk.leftovers(), seconds=10)

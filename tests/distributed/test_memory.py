@@ -10,7 +10,7 @@ import pytest
 
 from fedcvr_ray.datasets.loading import load_dataset
 
-RUNS = 500
+RUNS = 750
 DRIVER = (
     "ray::(Driver|_Inner)"  # While it works, it has the name of the class that Tune wraps it in.
 )
@@ -40,10 +40,10 @@ def holds_any(process, rows):
 
 @pytest.fixture(scope="module")
 def watched(new_desk):
-    """Each actor's memory after 100 and after 500 runs, and which actors then hold a row."""
+    """Each actor's memory after its first batch and after 750 runs, and which actors then hold a row."""
     desk = new_desk()
-    # The runs beyond the 500th keep the actors alive.
-    seeds = ["--seed", *range(RUNS + 100), "--rounds", 2, "--local-epochs", 1]
+    # The runs beyond those keep the actors alive.
+    seeds = ["--seed", *range(RUNS + 500), "--rounds", 2, "--local-epochs", 1]
     command = desk.tune(*seeds, "--cpus", 1, "--actors", 2, *desk.QUICK)
     sizes = []
     for count in (100, RUNS):

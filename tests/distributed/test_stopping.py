@@ -2,11 +2,9 @@
 
 import os
 import random
-import re
 import signal
 import sys
 import time
-from contextlib import suppress
 
 import pandas as pd
 import psutil
@@ -76,7 +74,7 @@ def test_a_signal_at_any_stage_stops_the_command_and_loses_nothing(desk, unbroke
     stop(desk, command, os.kill, signal.SIGTERM)
 
     command = desk.tune(*STUDY, env=OFTEN)
-    desk.wait(lambda: desk.stored(".checkpoint"), command)
+    desk.wait(lambda: desk.checkpoints(), command)
     stop(desk, command, os.killpg, signal.SIGTERM)
 
     command = desk.tune(*STUDY)
@@ -115,14 +113,6 @@ def test_a_second_command_on_the_same_folder_is_refused(desk):
     stop(desk, first, os.killpg, signal.SIGINT)
 
 
-def stays_a_minute(leftover):
-    """Ray's agents try that long to report their node's death, and our watcher outlasts them."""
-    with suppress(psutil.Error):
-        words = leftover.cmdline() if isinstance(leftover, psutil.Process) else []
-        return re.search(r"^ray::\w+Agent|leftovers\.py", " ".join(words))
-    return False
-
-
 @pytest.mark.parametrize("number", range(KILLS))
 def test_the_same_command_after_a_kill_gives_an_unbroken_study(desk, unbroken, number):
     command = desk.tune(*STUDY, "--no-report", env=OFTEN)
@@ -133,4 +123,4 @@ def test_the_same_command_after_a_kill_gives_an_unbroken_study(desk, unbroken, n
     desk.finish(desk.tune(*STUDY, "--no-report"))
 
     assert_like(unbroken, desk)
-    desk.wait(lambda: all(map(stays_a_minute, desk.leftovers())), seconds=90)
+    desk.wait(lambda: not desk.leftovers(), seconds=20)

@@ -9,6 +9,7 @@ import pytest
 from fedcvr_ray import InputError, load
 from fedcvr_ray.cli.main import main
 from fedcvr_ray.export.exporting import export_run
+from fedcvr_ray.results.store import Store
 
 OPTIONS = ("--wandb", "disabled", "--cpus", 1, "--no-report")
 
@@ -27,15 +28,14 @@ def folder(sound, tmp_path):
 
 def test_damaged_runs_are_refused_by_export_and_made_again(folder, fedcvr):
     before = load(folder).runs
-    zeroed, altered = (folder / "runs" / f"{run_id}.safetensors" for run_id in before["run_id"][:2])
-    content = zeroed.read_bytes()
-    zeroed.write_bytes(
-        content[: 8 + int.from_bytes(content[:8], "little")].ljust(len(content), b"\0")
-    )
-    altered.write_bytes(altered.read_bytes().replace(b'"rounds\\": 2', b'"rounds\\": 3'))
-    for path in (zeroed, altered):
+    (path,), damaged = (folder / "runs").iterdir(), before["run_id"][:2].tolist()
+    weights = Store(folder).read(damaged[0]).weights.tobytes()
+    content = path.read_bytes().replace(weights, bytes(len(weights)))
+    seed = b'"seed\\": %d' % before["seed"][1]
+    path.write_bytes(content.replace(seed, seed[:-1] + b"9"))
+    for run_id in damaged:
         with pytest.raises(InputError, match=r"is damaged.*fedcvr tune"):
-            export_run(folder, path.stem)
+            export_run(folder, run_id)
     done = fedcvr("tune", "--out", folder, *OPTIONS)
     assert done.stderr.count("is damaged") == 2 and "2 made, 1 reused" in done.stdout
     assert load(folder).runs["weights_sha256"].equals(before["weights_sha256"])

@@ -1,5 +1,5 @@
 import json
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ import pytest
 from fedcvr_ray import FedCVRError, InputError, load
 from fedcvr_ray.results.packing import Packed
 from fedcvr_ray.results.record import RunRecord
-from fedcvr_ray.results.store import Store
+from fedcvr_ray.results.store import PackedRecord, Store
 
 
 def record(status="ok"):
@@ -47,18 +47,35 @@ def test_any_changed_byte_and_any_cut_is_noticed(tmp_path):
             path.write_bytes(damaged)
             store = Store(tmp_path)
             assert store.is_damaged("abc") and not store.has("abc")
-    with pytest.raises(FedCVRError, match=r"abc\.safetensors is damaged"):
+    with pytest.raises(FedCVRError, match=r"batch-0+1\.safetensors is damaged"):
         store.read("abc")
     store.write(record())
     assert store.has("abc") and not store.is_damaged("abc")
 
 
-def test_a_store_checks_each_file_once(tmp_path, monkeypatch):
+def test_damage_to_one_run_spares_the_others_in_its_file(tmp_path):
+    records = [replace(record(), run_id=name, weights=np.full(9, ord(name), "f4")) for name in "ab"]
+    Store(tmp_path).write_batch(list(map(PackedRecord.of, records)), {})
+    (path,) = (tmp_path / "runs").iterdir()
+    path.write_bytes(path.read_bytes().replace(records[0].weights.tobytes(), bytes(36)))
+    store = Store(tmp_path)
+    assert store.is_damaged("a") and not store.is_damaged("b")
+    assert store.read("b").weights.tolist() == [ord("b")] * 9
+
+
+def test_a_file_that_was_cut_short_is_set_aside(tmp_path):
     Store(tmp_path).write(record())
-    reads, read_bytes, store = [], Path.read_bytes, Store(tmp_path)
-    monkeypatch.setattr(Path, "read_bytes", lambda path: reads.append(path) or read_bytes(path))
-    assert store.has("abc") and store.read("abc") and store.has("abc")
-    assert len(reads) == 1
+    (path,) = (tmp_path / "runs").iterdir()
+    path.write_bytes(path.read_bytes()[:-1])
+    assert Store(tmp_path).set_aside_unreadable() == [path]
+    assert not Store(tmp_path).is_damaged("abc")
+
+
+def test_a_reader_finds_later_runs_and_the_latest_of_each(tmp_path):
+    reader = Store(tmp_path)
+    for weight in (1, 2):
+        Store(tmp_path).write(replace(record(), weights=np.full(1, weight, "f4")))
+    assert reader.read("abc").weights.tolist() == [2]
 
 
 def test_a_damaged_checkpoint_is_ignored(tmp_path):

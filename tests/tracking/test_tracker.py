@@ -130,9 +130,9 @@ def test_a_damaged_run_or_folder_is_reported_and_stops_nothing_else(tmp_path, ca
     (tmp_path / "wandb").write_text("a file in the way")
     assert track(tmp_path, run_ids).unfinished == {"r0", "r1"}
     (tmp_path / "wandb").unlink()
-    (tmp_path / "runs" / "r0.safetensors").write_text("damaged")
+    (tmp_path / "runs" / "batch-00000001.safetensors").write_text("damaged")
     assert track(tmp_path, run_ids).unfinished == {"r0"}
-    assert "r0.safetensors" in capsys.readouterr().err
+    assert "batch-00000001.safetensors" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("named", [{}, {"own_settings": "strength"}])

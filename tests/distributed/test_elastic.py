@@ -1,0 +1,88 @@
+"""Clusters that grow, or that another job shares. Each lives in a network namespace of its own."""
+
+import os
+import sys
+
+import pytest
+
+needs_scripts = pytest.mark.skipif(
+    not os.environ.get("FEDCVR_TEST_SCRIPTS"), reason="slow; set FEDCVR_TEST_SCRIPTS=1"
+)
+ENVIRONMENT = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "none",
+    "RAY_worker_niceness": "0",
+    "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+}
+MEETING = '''
+import os, time
+from pathlib import Path
+
+import ray
+from fedcvr_ray import FedAvg
+
+
+class Meeting(FedAvg):
+    """On Ray, no run takes a step until runs have been seen on two nodes."""
+
+    def step(self, update, state):
+        if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
+            nodes = Path(os.environ["NODES"])
+            (nodes / ray.get_runtime_context().get_node_id()).touch()
+            while len(list(nodes.iterdir())) < 2:
+                time.sleep(0.1)
+        return super().step(update, state)
+'''
+GROWING = """
+import subprocess, sys
+from ray.cluster_utils import AutoscalingCluster
+
+worker = {"resources": {"CPU": 1, "object_store_memory": 2e8}, "node_config": {}, "max_workers": 2}
+cluster = AutoscalingCluster({"CPU": 0, "object_store_memory": 2e8}, {"worker": worker})
+cluster.start()
+sys.exit(subprocess.call([*sys.argv[1:], "--address", "auto"]))
+"""
+SHARED = """
+import subprocess, sys, time
+from pathlib import Path
+import ray
+
+ray.init(num_cpus=2, include_dashboard=False, object_store_memory=200_000_000)
+held = [ray.util.placement_group([{"CPU": 1}]) for _ in range(2)]
+assert all(each.wait(60) for each in held)
+command = subprocess.Popen([*sys.argv[1:], "--address", ray.get_runtime_context().gcs_address])
+while not Path("release").exists():
+    time.sleep(0.1)
+ray.util.remove_placement_group(held[0])
+sys.exit(command.wait())
+"""
+
+
+def start(desk, offline, script, *words, env=None):
+    desk.write("ray_bootstrap_config.yaml", "{}")
+    own = {"HOME": str(desk.folder), "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "a" * 64}
+    tune = (*desk.TUNE, "--out", desk.out, "--actors", 1, *desk.QUICK, *words)
+    own |= ENVIRONMENT | (env or {})
+    return desk.start(*offline, sys.executable, "-c", script, *tune, env=own)
+
+
+def test_a_sweep_says_what_it_waits_for_and_uses_the_one_cpu_that_comes_free(desk, offline):
+    command = start(desk, offline, SHARED, "--rounds", 2)
+    desk.wait(lambda: "other jobs hold all 2" in command.said(), command)
+
+    desk.write("release", "")
+
+    assert "1 made" in desk.finish(command)
+
+
+@needs_scripts
+def test_a_sweep_grows_a_cluster_from_zero_and_uses_a_node_that_joins_midway(desk, offline):
+    desk.write("meeting.py", MEETING)
+    (nodes := desk.folder / "nodes").mkdir()
+    study = ("--strategy", "meeting.py:Meeting", "--rounds", 700, 701)
+    command = start(desk, offline, GROWING, *study, env={"NODES": str(nodes)})
+
+    said = desk.finish(command)
+
+    assert "no node with one" in said and "2 made" in said and "stuck" not in said
+    assert len(list(nodes.iterdir())) == 2
