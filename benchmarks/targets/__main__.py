@@ -1,4 +1,4 @@
-"""Measure the targets for speed, memory and scale. Each part takes up to about two minutes."""
+"""Measure the targets for speed, memory and scale. Most parts take up to about two minutes."""
 
 from benchmarks.harness.bench import parser_for, sitting
 from benchmarks.targets import commands, coordinator, scale, shapes
@@ -12,6 +12,7 @@ PARTS = {
     "scale": scale.growth,
     "cores": scale.cores,
     "throughput": coordinator.throughput,
+    "occupancy": coordinator.occupancy,
     "costs": coordinator.costs,
 }
 

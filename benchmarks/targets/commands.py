@@ -9,6 +9,7 @@ from benchmarks.harness.page import at_most, number, table
 from benchmarks.harness.processes import ALL_CORES
 
 TWO_CORES = ALL_CORES[:2]
+PLAIN = ("--no-report", "--wandb", "disabled")
 CLIENTS = [5, 50, 500]
 RUNS_AT_EACH_COUNT = 24
 
@@ -55,6 +56,8 @@ def start_up(bench: Bench) -> str:
         {
             "bare": partial(rivals.bare_tune_seconds, bench),
             "tune": partial(product.tune_seconds, bench, {"rounds": 1}),
+            "plain": lambda: product.tune(bench, {"rounds": 1}, *PLAIN).seconds,
+            "one": lambda: product.tune(bench, {"rounds": 1}, *PLAIN, "--actors", 1).seconds,
             "again": lambda: product.tune(bench, {"rounds": 1}, out=finished).seconds,
             "help": command("--help"),
             "tune help": command("tune", "--help"),
@@ -65,6 +68,8 @@ def start_up(bench: Bench) -> str:
         ["A bare script with one empty Ray Tune trial", number(seconds["bare"], " s")],
         ["`fedcvr tune --rounds 1`", number(seconds["tune"], " s")],
         ["... against the bare script", at_most(seconds["tune"] / seconds["bare"], 2)],
+        ["... without W&B and the report", at_most(seconds["plain"] / seconds["bare"], 1.4)],
+        ["... and with `--actors 1`", at_most(seconds["one"] / seconds["bare"], 1.15)],
         ["... run again when finished", number(seconds["again"], " s")],
         ["`fedcvr --help`", at_most(seconds["help"], 1, " s")],
         ["`fedcvr tune --help`", at_most(seconds["tune help"], 1, " s")],

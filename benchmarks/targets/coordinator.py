@@ -1,7 +1,8 @@
 """The work of a sweep that one process does for all cores: accounting, scheduling and W&B."""
 
 import math
-from collections.abc import Sequence
+
+import numpy as np
 
 from benchmarks.harness import product
 from benchmarks.harness.bench import Bench
@@ -20,6 +21,21 @@ MECHANISMS: dict[str, dict[str, object]] = {
     },
 }
 LIGHT = JOB | {"model": "logistic", "local_steps": 1}
+RELEASED_MILLISECONDS = 16
+"""What the coordinator of version 0.1.0 spent on a run, on the machine of docs/performance.md."""
+SLEEPER = """
+import os, sys, time
+from fedcvr_ray import FedAvg
+
+class Sleeper(FedAvg):
+    def client_step(self, clients, weights, state):
+        if "default_worker" in sys.argv[0]:
+            start = time.time()
+            time.sleep(0.03 * len(clients.sizes))
+            with open({log!r}, "a") as file:
+                print(os.getpid(), start, time.time(), file=file)
+        return clients.train(weights), state
+"""
 
 
 def accounting(bench: Bench) -> str:
@@ -35,19 +51,40 @@ def accounting(bench: Bench) -> str:
 
 
 def throughput(bench: Bench) -> str:
-    early, late, reach = bench.size((500, 5000, 400), (50, 100, 49))
-    out, runs = bench.folder(), late + reach
-    options = "--cpus", 8, "--oversubscribe", "--wandb", "disabled", "--no-report"
-    finished = product.tune(bench, LIGHT | {"rounds": 1, "seed": range(runs)}, *options, out=out)
-    stored = sorted(path.stat().st_mtime for path in out.glob("runs/*.safetensors"))
-    rates = {at: _rate(stored[at - reach : at + reach], 2 * reach) for at in (early, late)}
-    rows = [[f"At the {at:,}th run", at_least(rate, 30, "")] for at, rate in rates.items()]
-    rows.append([f"The whole command, {runs:,} runs", number(runs / finished.seconds)])
-    return table(["", "Runs a second (target)"], rows)
+    """The coordinator's CPU time, from planning to the tables, less that of a sweep of one run."""
+
+    def cpu_seconds(runs: int) -> float:
+        # Two axes, because a command's argument could not hold 50,000 seeds.
+        axes = {
+            "seed": list(range(min(runs, 500))),
+            "sigma": [1 + i for i in range(runs // 500 or 1)],
+        }
+        study = LIGHT | axes | {"rounds": 1, "actors": 1, "wandb": "disabled", "report": False}
+        return float(product.sweep(bench, bench.folder(), study).answer["coordinator"])
+
+    fixed, rows = cpu_seconds(1), []
+    for runs in bench.size((500, 50_000), (50,)):
+        each = 1000 * (cpu_seconds(runs) - fixed) / (runs - 1)
+        rows.append([f"{runs:,} runs", at_most(each, RELEASED_MILLISECONDS / 10, " ms")])
+    return table(["", "The coordinator's CPU time for a run (target)"], rows)
 
 
-def _rate(times: Sequence[float], expected: int) -> float:
-    return (expected - 1) / (times[-1] - times[0]) if len(times) == expected else math.nan
+def occupancy(bench: Bench) -> str:
+    """The share of many logical CPUs that sleep in a run, while every group has work."""
+    cpus, runs, rounds = bench.size((32, 192, 10), (4, 8, 2))
+    folder = bench.folder()
+    (folder / "sleeper.py").write_text(SLEEPER.format(log=str(folder / "naps")))
+    study = LIGHT | {"strategy": f"{folder}/sleeper.py:Sleeper", "rounds": rounds}
+    study |= {"seed": range(runs), "clients": 40, "rows_per_client": 20}
+    options = "--cpus", cpus, "--oversubscribe", "--actors", 4, "--wandb", "disabled", "--no-report"
+    product.tune(bench, study, *options)
+    if not (folder / "naps").exists():
+        return table(["", "Busy (target)"], [[f"{cpus} logical CPUs", number(math.nan)]])
+    process, starts, ends = np.loadtxt(folder / "naps").T
+    first = max(starts[process == each].min() for each in set(process))
+    last = min(ends[process == each].max() for each in set(process))
+    busy = (ends.clip(first, last) - starts.clip(first, last)).sum() / (cpus * (last - first))
+    return table(["", "Busy (target)"], [[f"{cpus} logical CPUs", at_least(100 * busy, 90, "%")]])
 
 
 def costs(bench: Bench) -> str:

@@ -11,7 +11,7 @@ import psutil
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.distributed.limits import core_limits, memory_limits
 from fedcvr_ray.errors import InputError
-from fedcvr_ray.federation.cost import run_bytes, run_seconds
+from fedcvr_ray.federation.cost import SYNTHETIC_ROWS, run_bytes, run_seconds
 from fedcvr_ray.federation.placement import Actors, institution_count
 from fedcvr_ray.settings import is_built_in_model
 
@@ -64,14 +64,14 @@ def this_machine(cpus: int | None = None, oversubscribe: bool = False) -> Capaci
 
 
 def check_memory(run: Run, features: int, memory: int) -> None:
-    if (needed := run_bytes(run, features)) > memory:
-        cause = "its model"
-        if run.traits.state_bytes:
-            cause = "the strategy keeps state for each client"
+    parts = run_bytes(run, features)
+    if (needed := sum(parts.values())) > memory:
+        largest = max(parts, key=parts.__getitem__)
+        fewer = "a smaller rows_per_client" if largest == SYNTHETIC_ROWS else "fewer clients"
         raise InputError(
             f"A run of {run.settings.strategy} with {run.layout.clients:,} clients needs about "
-            f"{needed / 1e9:,.1f} GB ({cause}), and {memory / 1e9:,.1f} GB is free. "
-            "Use fewer clients, a smaller model or another strategy."
+            f"{needed / 1e9:,.1f} GB, of which {parts[largest] / 1e9:,.1f} GB for {largest}, and "
+            f"{memory / 1e9:,.1f} GB is free. Use {fewer}, a smaller model or another strategy."
         )
 
 
@@ -79,7 +79,7 @@ def fit(
     runs: Sequence[Run], features: Mapping[str, int], capacity: Capacity, actors: Actors
 ) -> Allocation:
     """Raises InputError for what the memory cannot hold. `features` is by data digest."""
-    sizes = {run.run_id: run_bytes(run, features[run.data_digest]) for run in runs}
+    sizes = {run.run_id: sum(run_bytes(run, features[run.data_digest]).values()) for run in runs}
     seconds = {run.run_id: run_seconds(run) for run in runs}
     largest = max(runs, key=lambda run: sizes[run.run_id])
     check_memory(largest, features[largest.data_digest], capacity.memory)

@@ -21,6 +21,8 @@ from fedcvr_ray.federation.workers import DataHandle
 from fedcvr_ray.results.store import PackedRecord
 
 REPORT_SECONDS = 2.0
+START_UP_SECONDS = 120.0
+"""The further time that a driver's first step may take, for imports and compilation."""
 STALL_FACTOR = 10
 """A step has not stalled until it takes this many times as long as the batch's longest so far."""
 
@@ -68,32 +70,31 @@ class Driver(tune.Trainable):
         self.pool.stop(self.pool.actors)
 
     def step(self) -> dict[str, Any]:
-        started = time.monotonic()
+        started, starting = time.monotonic(), not self.pool.actors
         if self.stall_seconds:
             # This ends the process, and so its workers, even if a user's code holds the GIL.
-            faulthandler.dump_traceback_later(self.stall_seconds, file=2, exit=True)
+            limit = self.stall_seconds + START_UP_SECONDS * starting
+            faulthandler.dump_traceback_later(limit, file=2, exit=True)
         try:
-            result = self._work()
+            # A new driver reports after one round, which marks the end of its start-up.
+            result = self._work(0.0 if starting else REPORT_SECONDS)
         finally:
             faulthandler.cancel_dump_traceback_later()
-        if self.stall_seconds:
+        if self.stall_seconds and not starting:
             taken = time.monotonic() - started
             self.stall_seconds = max(self.stall_seconds, STALL_FACTOR * taken)
         return {"step": result, "done": self.batch and self.batch.finished}
 
-    def _work(self) -> StepResult:
+    def _work(self, seconds: float) -> StepResult:
         shared = self.shared
         if self.batch is None:
-            starting = not self.pool.actors
             runs, saved = ray.get(shared.batches[self.number])
             data = shared.data[runs[0].data_digest]
             self.batch = RunBatch(
                 WorkerGroup(self.pool, runs, data, shared.actors, shared.most_actors), saved
             )
             self.saved_at = time.monotonic()
-            if starting:  # This tells the progress meter that start-up is over.
-                return StepResult(shares_done=self.batch.shares_done())
-        records = self.batch.advance(min(REPORT_SECONDS, shared.checkpoint_seconds))
+        records = self.batch.advance(min(seconds, shared.checkpoint_seconds))
         result = StepResult(list(map(PackedRecord.of, records)), self.batch.shares_done())
         if self.batch.active and time.monotonic() - self.saved_at > shared.checkpoint_seconds:
             result.checkpoints, self.saved_at = self.batch.checkpoints(), time.monotonic()

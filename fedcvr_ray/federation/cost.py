@@ -23,6 +23,9 @@ SECONDS_PER_RUN = 0.02
 SECONDS_PER_BOOSTED_ROW = 5e-5
 BYTES_PER_ROUND = 800
 SAMPLE = 256
+CHECKPOINT_COPIES = 4
+"""How many times the clients' state is in memory while a checkpoint is on its way to the disk."""
+SYNTHETIC_ROWS = "the synthetic rows that are drawn together"
 
 
 def round_seconds(run: Run, start: int, stop: int) -> float:
@@ -75,14 +78,24 @@ def run_seconds(run: Run) -> float:
     return evaluation_seconds(run) + run.settings.rounds * each_round
 
 
-def run_bytes(run: Run, features: int) -> int:
-    """The memory that a run holds on the workers, beside the data that all runs share."""
-    rows, weights = run.layout.real_rows, 4 * run.model.size
-    own_copies = 0.3 + (run.settings.preprocessing == "site") + 2 * bool(run.settings.resample)
-    held = rows * (24 + 4 * features * own_copies) + weights * (20 + 10 * len(run.layout.sites))
-    held += run.settings.rounds * BYTES_PER_ROUND
-    # A checkpoint in transit makes two more copies of the state, and so do updates sent singly.
-    held += 3 * run.traits.state_bytes * run.layout.clients
+def run_bytes(run: Run, features: int) -> dict[str, int]:
+    """The memory that a run holds at its peak, by what it is for. Shared rows are not counted."""
+    settings, layout, weights = run.settings, run.layout, 4 * run.model.size
+    own_copies = 0.3 + (settings.preprocessing == "site") + 2 * bool(settings.resample)
+    cohort = run.schedule.expected_cohort
+    held = {
+        "its own copies of the rows": layout.real_rows * (24 + 4 * features * own_copies),
+        "its model": weights * (20 + 10 * len(layout.sites)),
+        "its history of rounds": settings.rounds * BYTES_PER_ROUND,
+        "the state that the strategy keeps for each client": (
+            CHECKPOINT_COPIES * run.traits.state_bytes * layout.clients
+        ),
+    }
     if Use.SINGLE_UPDATES in run.traits.uses:
-        held += 3 * weights * run.schedule.expected_cohort
-    return int(held)
+        held["the single updates that the strategy reads"] = 3 * weights * cohort
+    if settings.rows_per_client:
+        from fedcvr_ray.algorithm.client_block import CHUNK_BYTES  # It would load numba.
+
+        at_once = min(cohort, max(1, CHUNK_BYTES // weights))
+        held[SYNTHETIC_ROWS] = at_once * settings.rows_per_client * (4 * features + 12)
+    return {purpose: int(size) for purpose, size in held.items()}

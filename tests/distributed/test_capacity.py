@@ -2,14 +2,21 @@
 
 import os
 import sys
+import tracemalloc
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from fedcvr_ray.distributed.capacity import this_machine
+from fedcvr_ray.distributed.capacity import check_memory, this_machine
 from fedcvr_ray.distributed.connection import object_store_bytes
+from fedcvr_ray.errors import InputError
+from fedcvr_ray.federation.cost import run_bytes
 from fedcvr_ray.results.folder import read_secret
+from fedcvr_ray.results.store import MemoryStore
+from fedcvr_ray.study.plan import StudyPlan
+from fedcvr_ray.study.reading import study_from
+from fedcvr_ray.workflow.in_process import run_study
 
 SCHEMA = """
 public = true
@@ -108,3 +115,21 @@ def test_the_limits_of_a_nested_control_group_are_seen(membership, tmp_path, mon
     monkeypatch.setattr("fedcvr_ray.distributed.limits.MEMBERSHIP", tmp_path / "membership")
 
     assert (this_machine().cores, this_machine().memory) == (1, 8000)
+
+
+def test_the_memory_of_synthetic_rows_is_estimated_within_a_third_and_named():
+    settings = {"clients": 38, "rounds": 1, "local_steps": 1}
+    run_study(study_from(None, settings | {"rows_per_client": 4}))  # Imports must not count.
+    study = study_from(None, settings | {"rows_per_client": 30_000})
+    plan = StudyPlan(study, MemoryStore(), bytes(32))
+    (run,), features = plan.missing_runs(), len(plan.planner.datasets[0].feature_names)
+    tracemalloc.start()
+    try:
+        run_study(study)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+    assert sum(run_bytes(run, features).values()) == pytest.approx(peak, rel=1 / 3)
+    with pytest.raises(InputError, match=r"synthetic rows.*smaller rows_per_client"):
+        check_memory(run, features, peak // 2)

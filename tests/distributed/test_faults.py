@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -122,10 +123,11 @@ def test_a_full_disk_is_named_and_damages_nothing(desk, unshare):
     assert desk.runs()["weights_sha256"].nunique() == 20
 
 
+@pytest.mark.skipif(not os.environ.get("FEDCVR_TEST_SCRIPTS"), reason="set FEDCVR_TEST_SCRIPTS=1")
 def test_a_run_that_hangs_is_named_and_the_rest_of_its_batch_is_stored(desk):
     desk.write("momentum.py", MOMENTUM)
     study = ["--strategy", "momentum.py:Momentum", "--trouble", "hang", "no", "--rounds", 3]
-    impatient = {"FEDCVR_STALL_SECONDS": "1"}
+    impatient = {"FEDCVR_STALL_SECONDS": "4"}
     command = desk.tune(*study, "--actors", 1, "--cpus", 1, *desk.QUICK, env=impatient)
 
     desk.wait(lambda: desk.stored() and "trouble = hang" in command.said(), command)

@@ -40,7 +40,7 @@ def holds_any(process, rows):
 
 @pytest.fixture(scope="module")
 def watched(new_desk):
-    """Each actor's memory after its first batch and after 750 runs, and which actors then hold a row."""
+    """Each actor's memory after its first batch, and after 750 runs."""
     desk = new_desk()
     # The runs beyond those keep the actors alive.
     seeds = ["--seed", *range(RUNS + 500), "--rounds", 2, "--local-epochs", 1]
