@@ -1,6 +1,7 @@
 """The `fedcvr` command: picks a subcommand, and turns errors into messages and exit statuses."""
 
 import argparse
+import gc
 import io
 import sys
 from collections.abc import Sequence
@@ -40,6 +41,7 @@ def build_parser(words: Sequence[str]) -> Parser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    gc.set_threshold(50_000)  # Imports and plans make many objects, and little garbage.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every locale can print ε.
     try:

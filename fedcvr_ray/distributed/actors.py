@@ -1,5 +1,6 @@
 """Workers as Ray actors, each inside its driver's placement group."""
 
+import gc
 import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -26,7 +27,10 @@ class WorkerActor:
 
     def __init__(self, create: Callable[[], object]) -> None:
         restore_home()
+        gc.disable()  # Imports make many objects and no garbage.
         self.worker = create()
+        gc.freeze()
+        gc.enable()
 
     def call(self, message: bytes, *shared: Any) -> bytes:
         try:

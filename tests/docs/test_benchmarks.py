@@ -11,7 +11,17 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs" / "performance.md").read_text("utf-8")
 COMMANDS = re.findall(r"python (-m benchmarks\.[\w -]+?)(?:`|$)", PAGE, re.MULTILINE)
-SLOW = ("study", "memory", "start-up", "cores", "throughput", "costs", "matrix", "report")
+SLOW = (
+    "study",
+    "memory",
+    "start-up",
+    "cores",
+    "throughput",
+    "occupancy",
+    "costs",
+    "matrix",
+    "report",
+)
 SHORTENED = {"-m benchmarks.loading": ["--rows", "10000"], "-m benchmarks.report": []}
 
 
