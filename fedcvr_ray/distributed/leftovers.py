@@ -32,10 +32,9 @@ def scratch_folder() -> Iterator[Path]:
     short = len(tempfile.gettempdir()) + len("/fedcvr-12345678") <= LONGEST_FOLDER
     parent = None if short or sys.platform == "win32" else "/tmp"
     folder = Path(tempfile.mkdtemp(prefix="fedcvr-", dir=parent))
-    group = os.getpgrp() if hasattr(os, "getpgrp") else 0
     # In a session of its own, the watcher survives a signal to our whole process group.
     with subprocess.Popen(
-        [sys.executable, "-m", __name__, folder, str(group)],
+        [sys.executable, "-m", __name__, folder],
         cwd=Path(__file__).parents[2],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
@@ -77,16 +76,17 @@ def remove_scratch_folders() -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _end_users_of(folder: str, group: int) -> None:
-    """Ray's agents would try for a minute to report their node's death.
+def _end_ray_in(folder: Path) -> None:
+    """Ray's agents, and workers that were starting, would try for a minute to reach their node.
 
-    The process group may hold the user's own programs too, so only those that use the folder end.
+    They run this same Python, which tells them from a user's program that has a log open.
     """
+    python = psutil.Process().exe()
     for process in psutil.process_iter():
         with suppress(Exception):  # On macOS, psutil may raise OSError or SystemError as well.
-            if os.getpgid(process.pid) == group:
+            if process.exe() == python:
                 paths = [*process.cmdline(), *(file.path for file in process.open_files())]
-                if any(f"{Path(folder).name}/ray/" in path for path in paths):
+                if any(f"{folder.name}/ray/" in path for path in paths):
                     process.kill()
 
 
@@ -97,6 +97,6 @@ if __name__ == "__main__":
             print(lines[-1], file=sys.stderr, flush=True)
         os.close(2)
     for _ in range(3):  # A process that was just starting may make the folder again.
-        _end_users_of(sys.argv[1], int(sys.argv[2]))
+        _end_ray_in(Path(sys.argv[1]))
         shutil.rmtree(sys.argv[1], ignore_errors=True)
         time.sleep(0.5)

@@ -1,6 +1,7 @@
 """One pass of Ray Tune over some batches of runs. Each batch is a trial."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -72,12 +73,12 @@ def run_trials(
 
 def settings_covered(runs: Sequence[Run]) -> dict[str, Any]:
     """Returns each setting that the runs use: its value, or a list of their different values."""
-    values: dict[str, dict[Any, None]] = {}
+    values: dict[str, list[Any]] = defaultdict(list)
     for run in runs:
         for name, value in run.settings.flat().items():
-            if value is not None and name not in run.unused:
-                values.setdefault(name, {})[value] = None
-    return {name: [*own] if len(own) > 1 else next(iter(own)) for name, own in values.items()}
+            if value is not None and name not in run.unused and value not in values[name]:
+                values[name].append(value)
+    return {name: own if len(own) > 1 else own[0] for name, own in values.items()}
 
 
 class _Stopper(tune.Stopper):

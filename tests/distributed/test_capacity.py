@@ -10,6 +10,7 @@ import pytest
 
 from fedcvr_ray.distributed.capacity import check_memory, this_machine
 from fedcvr_ray.distributed.connection import object_store_bytes
+from fedcvr_ray.distributed.trials import settings_covered
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.federation.cost import run_bytes
 from fedcvr_ray.results.folder import read_secret
@@ -133,3 +134,12 @@ def test_the_memory_of_synthetic_rows_is_estimated_within_a_third_and_named():
     assert sum(run_bytes(run, features).values()) == pytest.approx(peak, rel=1 / 3)
     with pytest.raises(InputError, match=r"synthetic rows.*smaller rows_per_client"):
         check_memory(run, features, peak // 2)
+
+
+def test_a_trial_shows_the_settings_that_its_runs_cover():
+    study = study_from(None, {"seed": [1, 2], "rounds": 3, "strategy": "fedavg"})
+
+    shown = settings_covered(StudyPlan(study, MemoryStore(), bytes(32)).missing_runs())
+
+    assert (shown["seed"], shown["rounds"], shown["strategy"]) == ([1, 2], 3, "fedavg")
+    assert "mu" not in shown

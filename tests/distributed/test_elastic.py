@@ -43,9 +43,9 @@ provider:
   use_node_id_as_ip: true
   disable_node_updaters: true
   disable_launch_config_check: true
-head_node_type: head
+head_node_type: ray.head.default
 available_node_types:
-  head: {resources: {CPU: 0}, node_config: {}, max_workers: 0}
+  ray.head.default: {resources: {CPU: 0}, node_config: {}, max_workers: 0}
   worker:
     resources: {CPU: 1, object_store_memory: 200000000}
     node_config: {}
