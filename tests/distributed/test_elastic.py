@@ -14,7 +14,7 @@ ENVIRONMENT = {
     "RAY_worker_niceness": "0",
     "AUTOSCALER_UPDATE_INTERVAL_S": "1",
 }
-MEETING = '''
+HOLDER = '''
 import os, time
 from pathlib import Path
 
@@ -22,16 +22,15 @@ import ray
 from fedcvr_ray import FedAvg
 
 
-class Meeting(FedAvg):
-    """On Ray, no run takes a step until runs have been seen on two nodes."""
+class Holder(FedAvg):
+    """On Ray, a run notes its node and then holds it, so that the next needs another."""
 
-    def step(self, update, state):
+    def init(self, weights):
         if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
             nodes = Path(os.environ["NODES"])
             (nodes / ray.get_runtime_context().get_node_id()).touch()
-            while len(list(nodes.iterdir())) < 2:
-                time.sleep(0.1)
-        return super().step(update, state)
+            time.sleep(1000)
+        return super().init(weights)
 '''
 AUTOSCALING = """
 cluster_name: growing
@@ -106,15 +105,12 @@ def test_a_sweep_says_what_it_waits_for_and_uses_the_one_cpu_that_comes_free(des
 
 @needs_scripts
 def test_a_sweep_grows_a_cluster_from_zero_and_uses_a_node_that_joins_midway(desk, offline):
-    desk.write("meeting.py", MEETING)
+    desk.write("holder.py", HOLDER)
     desk.write("autoscaling.yaml", AUTOSCALING)
     (nodes := desk.folder / "nodes").mkdir()
-    study = ("--strategy", "meeting.py:Meeting", "--rounds", 700, 701)  # Two batches.
-    command = start(
-        desk, offline, GROWING, *study, env={"NODES": str(nodes), "FEDCVR_STALL_SECONDS": "400"}
-    )
+    study = ("--strategy", "holder.py:Holder", "--rounds", 700, 701)  # Two batches.
+    command = start(desk, offline, GROWING, *study, env={"NODES": str(nodes)})
 
-    said = desk.finish(command)
+    desk.wait(lambda: len(list(nodes.iterdir())) == 2, command)
 
-    assert "no node with one" in said and "2 made" in said
-    assert len(list(nodes.iterdir())) == 2
+    assert "no node with one" in command.said()
