@@ -75,8 +75,9 @@ def start_up_seconds(bench: Bench, settings: Values, cores: Sequence[int] = ALL_
 
 
 def torch_model(bench: Bench, hidden: Sequence[int] = (64, 32)) -> str:
-    """The peers' network with these hidden layers, as a user's model file."""
+    """The peers' network with these hidden layers, as a model file for the torch trainer."""
     source = (ROOT / "benchmarks" / "peers" / "network.py").read_text()
+    source = source.replace("[:, 0]", "[:, 0].clone()")  # The kernel does not run `clone`.
     path = bench.folder() / "network.py"
     path.write_text(f"{source}\nHIDDEN = {tuple(hidden)}\n")
     return f"{path}:Network"

@@ -53,8 +53,8 @@ def peer_version(bench: Bench, peer: str) -> str:
 class Jax:
     """The first timing at a client count tries each mode. Later ones use the fastest."""
 
-    def __init__(self, bench: Bench) -> None:
-        self.bench = bench
+    def __init__(self, bench: Bench, script: str = "jax_job", *arguments: str) -> None:
+        self.bench, self.command = bench, (f"benchmarks.peers.{script}", *arguments)
         self.modes: dict[int, str] = {}
 
     def seconds(self, clients: int, cores: Sequence[int] = ONE_CORE) -> float:
@@ -73,7 +73,7 @@ class Jax:
             "JAX_COMPILATION_CACHE_DIR": str(self.bench.scratch / "jax"),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
-        words = "-m", "benchmarks.peers.jax_job", clients, rounds, mode
+        words = "-m", *self.command, clients, rounds, mode
         return self.bench.python(
             *words, cores=[core], interpreter=_python("jax"), variables=variables
         ).answer["seconds"]

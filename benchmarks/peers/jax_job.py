@@ -8,6 +8,7 @@ pass, a short last batch in place of padding, no shuffle for clients of one batc
 import math
 import sys
 import time
+from functools import partial
 from itertools import pairwise
 
 import jax
@@ -46,19 +47,21 @@ def gradient(p, x, y, row_weights, seeds):
     return jnp.concatenate([part.ravel() for part in parts])
 
 
-def adam_step(state, batch):
+def adam_step(gradient, state, batch):
     (p, m, v), (x, y, mask, seeds, (rate, eps)) = state, batch
     g = gradient(p, x, y, mask / mask.sum(), seeds)
     m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
     return (p - rate * m / (jnp.sqrt(v) + eps), m, v), None
 
 
-def train(start, x, y, mask, seed):
+def train(gradient, start, x, y, mask, seed):
     """One client's clipped update, weighted by its rows. `mask` is 0 for padding."""
     (full, tail), steps = divmod(len(y), BATCH), math.ceil(len(y) / BATCH)
     t = np.arange(1, EPOCHS * steps + 1).reshape(EPOCHS, steps)
     root = np.sqrt(1 - 0.999**t)
     schedule = np.stack([job.CLIENT_LR * root / (1 - 0.9**t), 1e-8 * root], -1).astype(np.float32)
+
+    step = partial(adam_step, gradient)
 
     def epoch(state, draws):
         ranks, seeds, rates = draws
@@ -68,9 +71,9 @@ def train(start, x, y, mask, seed):
             rows = [a[order] for a in rows]
         if full:
             batches = [a[: full * BATCH].reshape(full, BATCH, *a.shape[1:]) for a in rows]
-            state, _ = jax.lax.scan(adam_step, state, (*batches, seeds[:full], rates[:full]))
+            state, _ = jax.lax.scan(step, state, (*batches, seeds[:full], rates[:full]))
         if tail:
-            state, _ = adam_step(state, (*(a[-tail:] for a in rows), seeds[-1], rates[-1]))
+            state, _ = step(state, (*(a[-tail:] for a in rows), seeds[-1], rates[-1]))
         return state, None
 
     draws = bits(seed[0], (EPOCHS, len(y))), bits(seed[1], (EPOCHS, steps, 2)), schedule
@@ -92,7 +95,7 @@ def stacked(arrays):
     return jnp.asarray(np.stack(padded))
 
 
-def main(clients, rounds, mode):
+def main(clients, rounds, mode, gradient=gradient, size=ENDS[-1]):
     groups, server = size_groups(clients), optax.adam(job.SERVER_LR)
     sizes = np.array([len(y) for _, y in job.client_rows(clients)], float)
 
@@ -106,11 +109,13 @@ def main(clients, rounds, mode):
         for group, seeds in zip(groups, all_seeds, strict=True):
             chunk = CLIENTS_AT_A_TIME if len(seeds) >= CLIENTS_AT_A_TIME else None
             chunk = len(seeds) if mode == "vmap" else chunk
-            total += jax.lax.map(lambda a: train(p, *a), (*group, seeds), batch_size=chunk).sum(0)
+            total += jax.lax.map(
+                lambda a: train(gradient, p, *a), (*group, seeds), batch_size=chunk
+            ).sum(0)
         update, state = server.update(-total / sizes.sum(), state)
         return p + update, state
 
-    p = 0.1 * jax.random.normal(jax.random.key(0), (ENDS[-1],))
+    p = 0.1 * jax.random.normal(jax.random.key(0), (size,))
     state, round_ends = server.init(p), []
     for key in list(jax.random.split(jax.random.key(1), rounds + 1)):
         p, state = jax.block_until_ready(one_round(p, state, key))

@@ -13,7 +13,6 @@ from fedcvr_ray.distributed.limits import core_limits, memory_limits
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.federation.cost import SYNTHETIC_ROWS, run_bytes, run_seconds
 from fedcvr_ray.federation.placement import Actors, institution_count
-from fedcvr_ray.settings import is_built_in_model
 
 ACTOR_BYTES = 200 * 2**20
 TORCH_ACTOR_BYTES = 450 * 2**20
@@ -83,7 +82,7 @@ def fit(
     seconds = {run.run_id: run_seconds(run) for run in runs}
     largest = max(runs, key=lambda run: sizes[run.run_id])
     check_memory(largest, features[largest.data_digest], capacity.memory)
-    uses_torch = not all(is_built_in_model(run.settings.model) for run in runs)
+    uses_torch = any(run.model.trains_in_torch for run in runs)
     actor_bytes = TORCH_ACTOR_BYTES if uses_torch else ACTOR_BYTES
 
     group_cores = _group_cores(capacity)

@@ -6,7 +6,6 @@ The constants were fitted on one core of the machine that docs/performance.md na
 import numpy as np
 
 from fedcvr_ray.algorithm.run import Run
-from fedcvr_ray.settings import is_built_in_model
 from fedcvr_ray.strategies.traits import Use
 
 FLOPS = 9e10
@@ -41,7 +40,7 @@ def round_seconds(run: Run, start: int, stop: int) -> float:
     else:
         steps, rows = private.steps, private.steps * private.rates * sizes
         per_step += size * SECONDS_PER_NOISY_WEIGHT
-    if not is_built_in_model(settings.model):
+    if run.model.trains_in_torch:
         per_step += SECONDS_PER_TORCH_STEP if private is None else SECONDS_PER_OPACUS_STEP
     rows = rows * (run.layout.training_rows / run.layout.training_patients)
     each = rows * (run.model.row_flops / FLOPS + SECONDS_PER_ROW) + (steps + 2) * per_step

@@ -58,6 +58,7 @@ class Planner:
         self._datasets: dict[tuple[Any, ...], Dataset] = {}
         self._made: dict[tuple[Any, ...], Any] = {}
         self.warnings: list[str] = []
+        self.notes: list[str] = []
 
     @property
     def datasets(self) -> list[Dataset]:
@@ -143,6 +144,7 @@ class Planner:
             settings, layout.sizes, key, layout.seed, facts, traits, int(layout.site_patients.sum())
         )
         _check_pairing(settings, traits, mechanism, facts)
+        model = self._model(settings)
         return Run(
             run_id=run_id,
             settings=settings,
@@ -151,7 +153,7 @@ class Planner:
             unlabelled=dataset.unlabelled,
             layout=layout,
             task=TASK,
-            model=self._model(settings),
+            model=self._once((model, layout.seed), lambda: model.prepared_for(layout.seed)),
             strategy=self.sources.strategy(settings.strategy),
             traits=traits,
             plan=replace(self._local_plan(settings), seed=layout.seed),
@@ -180,10 +182,13 @@ class Planner:
     def _model(self, settings: Settings) -> Model:
         features, kind = len(self.dataset(settings).feature_names), mechanism_class(settings)
         code = self.sources.code("model", settings.model)
-        return self._once(
+        model = self._once(
             (features, kind, settings.model, settings.init, *settings.model_settings.items()),
             lambda: build_model(settings, features, code, kind.by_patient),
         )
+        if model.note and model.note not in self.notes:
+            self.notes.append(model.note)
+        return model
 
     def _traits(self, settings: Settings, layout: Layout) -> Traits:
         if (strategy := self.sources.strategy(settings.strategy)) is None:

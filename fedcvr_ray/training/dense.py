@@ -12,8 +12,9 @@ from fedcvr_ray.arrays import Floats
 from fedcvr_ray.errors import InputError, suggestion
 from fedcvr_ray.settings import is_built_in_model
 from fedcvr_ray.streams import stream
-from fedcvr_ray.training.inputs import check_size, parameter_count
+from fedcvr_ray.training.inputs import check_size
 from fedcvr_ray.training.plan import LocalPlan, Trainer
+from fedcvr_ray.training.program import dense_program
 
 MAX_HIDDEN_LAYERS = 100
 
@@ -35,6 +36,8 @@ class DenseModel:
     widths: tuple[int, ...]
     """The features, each hidden layer's units, and 1."""
     init: str = "xavier"
+    trains_in_torch = False
+    note = None
 
     def __post_init__(self) -> None:
         check_size(self.size)
@@ -45,7 +48,7 @@ class DenseModel:
 
     @cached_property
     def size(self) -> int:
-        return parameter_count(self.widths)
+        return dense_program(self.widths).size
 
     @property
     def trainable(self) -> int:
@@ -65,6 +68,9 @@ class DenseModel:
         shapes = [(inputs + 1, outputs) for inputs, outputs in pairwise(self.widths)]
         parts = np.split(weights, np.cumsum([rows * columns for rows, columns in shapes])[:-1])
         return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+    def prepared_for(self, _seed: int) -> "DenseModel":
+        return self
 
     def initial_weights(self, seed: int) -> Floats:
         weights = np.zeros(self.size, np.float32)
@@ -90,12 +96,12 @@ class DenseModel:
     def logits(self, weights: Floats, features: Floats) -> Floats:
         from fedcvr_ray.training.kernel.scoring import logits
 
-        return logits(self.widths, weights, features)
+        return logits(dense_program(self.widths), weights, features)
 
     def trainer(self, plan: LocalPlan) -> Trainer:
         from fedcvr_ray.training.kernel.trainer import KernelTrainer
 
-        return KernelTrainer(self.widths, plan)
+        return KernelTrainer(dense_program(self.widths, plan.dropout), plan)
 
 
 def _initialise_as_torch(layers: list[Floats], seed: int) -> None:

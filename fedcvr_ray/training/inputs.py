@@ -1,6 +1,5 @@
 """The sizes and forms of arrays that the trainers take."""
 
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,6 @@ from numpy.typing import ArrayLike, NDArray
 from fedcvr_ray.errors import InputError
 
 MAX_PARAMETERS = 20_000_000
-
-
-def parameter_count(widths: tuple[int, ...]) -> int:
-    return sum((inputs + 1) * outputs for inputs, outputs in pairwise(widths))
 
 
 def check_size(parameters: int) -> None:

@@ -34,6 +34,17 @@ class Model(Protocol):
     def row_flops(self) -> float:
         """The cost of training on one row once, for estimates of time."""
 
+    @property
+    def trains_in_torch(self) -> bool:
+        """Whether it takes the torch trainer, and not the kernel."""
+
+    @property
+    def note(self) -> str | None:
+        """What the user should be told about it, once."""
+
+    def prepared_for(self, seed: int, /) -> "Model":
+        """The same model, holding whatever workers would need torch for to start from this seed."""
+
     def initial_weights(self, seed: int) -> Floats: ...
 
     def logits(self, weights: Floats, features: Floats) -> Floats:

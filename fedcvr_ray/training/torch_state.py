@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,13 @@ def reseed(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
+
+
+def generator_states() -> tuple[object, ...]:
+    """They change whenever one of the global generators draws."""
+    numpy_state: Any = np.random.get_state()
+    words = torch.get_rng_state().numpy().tobytes(), numpy_state[1].tobytes()
+    return words, numpy_state[2:], random.getstate()
 
 
 @contextmanager

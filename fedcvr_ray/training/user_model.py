@@ -1,6 +1,6 @@
-"""A user's torch module as a `Model`. Unpickling one, or asking its size, does not import torch."""
+"""A user's torch module as a `Model`. One that runs on the kernel needs no torch on workers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from fedcvr_ray.arrays import Floats
 from fedcvr_ray.training.plan import LocalPlan, Trainer
+from fedcvr_ray.training.program import Program
 from fedcvr_ray.usercode.definition import UserCode, UserCodeError
 
 if TYPE_CHECKING:
@@ -26,10 +27,30 @@ class UserModel:
     """Equals `trainable` under a privacy mechanism, whose noise must not reach the constants."""
     built: str
     """A hash of the module's layers and first weights."""
+    program: Program | None
+    """What the kernel runs. Without it, the module takes the torch trainer."""
+    obstacle: str = ""
+    """Why the kernel cannot run it."""
+    first_weights: dict[int, Floats] = field(default_factory=dict, compare=False, repr=False)
+    """By seed."""
 
     @property
     def digest(self) -> str:
-        return self.code.digest + self.built
+        # The two trainers draw different dropout masks.
+        return self.code.digest + self.built + ("" if self.program is None else "kernel")
+
+    @property
+    def trains_in_torch(self) -> bool:
+        return self.program is None
+
+    @property
+    def note(self) -> str:
+        if self.program is not None:
+            return f"{self.code.label} runs on the compiled kernel, which agreed with torch on it."
+        return (
+            f"{self.code.label} runs on the torch trainer, many times slower than on the compiled "
+            f"kernel, because {self.obstacle}. docs/extending.md lists what the kernel runs."
+        )
 
     @classmethod
     def inspect(
@@ -44,19 +65,36 @@ class UserModel:
     def row_flops(self) -> float:
         return 6.0 * self.trainable
 
+    def prepared_for(self, seed: int) -> "UserModel":
+        if self.program is None:
+            return self
+        return replace(self, first_weights={seed: self.initial_weights(seed)})
+
     def initial_weights(self, seed: int) -> Floats:
+        if seed in self.first_weights:
+            return self.first_weights[seed].copy()
+        if self.size == self.trainable:
+            return self.network(seed).flatten()
         weights = self.network().flatten()
         # Constants may lie outside the vector, so they are the same for every seed.
         weights[: self.trainable] = self.network(seed).flatten()[: self.trainable]
         return weights
 
     def logits(self, weights: Floats, features: Floats) -> Floats:
-        return _scorer(self).score(weights, features)
+        if self.program is None:
+            return _scorer(self).score(weights, features)
+        from fedcvr_ray.training.kernel.scoring import logits
+
+        return logits(self.program, weights, features)
 
     def state_dict(self, weights: Floats) -> dict[str, NDArray[Any]]:
         return self.network().state_dict(weights)
 
     def trainer(self, plan: LocalPlan) -> Trainer:
+        if self.program is not None:
+            from fedcvr_ray.training.kernel.trainer import KernelTrainer
+
+            return KernelTrainer(self.program, plan)
         from fedcvr_ray.training.modules.trainer import TorchTrainer
 
         return TorchTrainer(self.network, plan)

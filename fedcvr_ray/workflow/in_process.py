@@ -28,6 +28,8 @@ def run_study(study: Study) -> Results:
     plan = StudyPlan(study, store, read_secret(None))
     for warning in plan.warnings():
         print(f"Warning: {warning}", file=sys.stderr)
+    for note in plan.planner.notes:
+        print(note, file=sys.stderr)
     compile_once()
     _execute(plan.missing_candidates(), plan)
     plan.decide()

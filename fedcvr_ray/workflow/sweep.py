@@ -60,6 +60,8 @@ class Sweep:
             fit(self.expected, features, self.machine, options.actors)
         for warning in plan.warnings():
             print(f"Warning: {warning}", file=sys.stderr)
+        for note in plan.planner.notes:
+            print(note, file=sys.stderr)
         if place := place_for_outdated(out):
             print(
                 f"{out} was made by another version of fedcvr-ray, whose runs this one does not "

@@ -100,7 +100,7 @@ def Net(features):
 """
 
 
-@pytest.mark.parametrize("trainer", ["kernel", "torch"])
+@pytest.mark.parametrize("trainer", ["built in", "listed", "torch"])
 @settings(max_examples=8)
 @example([1, 0, 2, 0, 1, 0], 1.0)
 @example([0, 0], 1.0)
@@ -108,8 +108,10 @@ def Net(features):
 def test_a_patients_rows_are_sampled_and_clipped_together(
     make_rows, make_weights, user_code, trainer, counts, rate
 ):
-    code = user_code(TORCH_TWIN) if trainer == "torch" else None
+    code = user_code(TORCH_TWIN) if trainer != "built in" else None
     model = build_model(Settings(model="mlp-9", mechanism="record"), 6, code, by_patient=True)
+    if trainer == "torch":
+        model = replace(model, program=None)
     rows, weights, size = make_rows(6, sum(counts)), make_weights(model), len(counts) - 1
     bounds = np.cumsum([0, *counts])
     rows = replace(rows, index=rows.index[: bounds[-1]])

@@ -3,7 +3,7 @@ import pytest
 
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.settings import Settings
-from fedcvr_ray.training.model import LocalPlan, build_model
+from fedcvr_ray.training.model import LocalPlan, PrivateSteps, build_model
 
 TEMPLATE = """
 class Net(nn.Module):
@@ -91,7 +91,7 @@ def test_a_buffer_that_changes_is_refused_under_privacy(build, forward, setup, m
         ("return self.head(x - x.mean(0) * self.training)", "self.head.weight.data *= 0", "mixes"),
         ("return self.head(x + x.roll(2, 0) * self.training)", "", "mixes the rows"),
         ("return x @ self.head.weight.T", "", "do not add up"),
-        ("return self.head(self.body(x).relu_())", "", "Opacus cannot.*line 11"),
+        ("return self.head(self.body(x).sin_())", "", "Opacus cannot.*line 11"),
         (
             "return self.head(self.each(x.reshape(-1, 1)).view_as(x))",
             "self.each = nn.Linear(1, 1)",
@@ -103,6 +103,65 @@ def test_record_refuses_what_has_no_gradient_for_each_row(build, forward, setup,
     build(forward, setup, "central")
     with pytest.raises(InputError, match=reason):
         build(forward, setup, "record")
+
+
+@pytest.mark.parametrize(
+    ("forward", "setup", "reason", "mended_forward", "mended_setup"),
+    [
+        *(
+            (
+                "return self.head(self.cell(x[:, None])[0][:, -1])",
+                f"self.cell = nn.{kind}(n, n, batch_first=True)",
+                rf"its layer cell \({kind}\) with opacus.layers.DP{kind}",
+                None,
+                f"self.cell = layers.DP{kind}(n, n, batch_first=True)",
+            )
+            for kind in ("LSTM", "GRU", "RNN")
+        ),
+        (
+            "x = torch.stack([x, x * x], 1); return self.head(self.mix(x, x, x)[0].mean(1))",
+            "self.mix = nn.MultiheadAttention(n, 1, batch_first=True)",
+            r"its layer mix \(MultiheadAttention\) with opacus.layers.DPMultiheadAttention",
+            None,
+            "self.mix = layers.DPMultiheadAttention(n, 1, batch_first=True)",
+        ),
+        (
+            "return self.head(self.bag((x > 0).long()))",
+            "self.bag = nn.EmbeddingBag(2, n)",
+            r"its layer bag \(EmbeddingBag\) with nn.Embedding",
+            "return self.head(self.bag((x > 0).long()).mean(1))",
+            "self.bag = nn.Embedding(2, n)",
+        ),
+        (
+            "return self.head(nn.functional.dropout(x * self.gain, 0.2, self.training))",
+            "self.gain = nn.Parameter(torch.ones(n))",
+            "Move the parameter gain into a small module",
+            "return self.head(nn.functional.dropout(self.scale(x), 0.2, self.training))",
+            "self.scale = type('Scale', (nn.Module,), {'forward': lambda own, x: x * own.gain})(); "
+            "self.scale.gain = nn.Parameter(torch.ones(n))",
+        ),
+        *(
+            (
+                "return self.head(self.body(x))",
+                f"nn.utils.{function}(self.body)",
+                "the spectral norm of its layer body .* use nn.utils.parametrizations.weight_norm",
+                None,
+                "nn.utils.parametrizations.weight_norm(self.body)",
+            )
+            for function in ("parametrizations.spectral_norm", "spectral_norm")
+        ),
+    ],
+)
+def test_a_refusal_under_record_names_a_replacement_that_trains(
+    build, make_rows, forward, setup, reason, mended_forward, mended_setup
+):
+    with pytest.raises(InputError, match=reason):
+        build(forward, setup, "record")
+    model = build(mended_forward or forward, f"from opacus import layers; {mended_setup}", "record")
+    private = PrivateSteps(b"key", 1.0, np.zeros(1), np.ones(1), np.ones(1, int))
+    weights, trainer = model.initial_weights(0), model.trainer(LocalPlan("sgd", 1.0))
+    results = trainer.train(weights, make_rows(13, 9), np.array([0]), 1, None, private)
+    assert 0 < np.linalg.norm(results.updates) <= 1
 
 
 def test_an_error_during_training_shows_the_users_line(build, make_rows):

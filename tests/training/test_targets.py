@@ -18,8 +18,9 @@ OVERRUN = """
 import numpy as np
 from fedcvr_ray.training.dense import DenseModel
 from fedcvr_ray.training.kernel import scoring, workspace
+from fedcvr_ray.training.program import dense_program
 
-model, space = DenseModel((13, 20, 1)), workspace.allocate((13, 20, 1), 16)
+model, space = DenseModel((13, 20, 1)), workspace.allocate(dense_program((13, 20, 1)), 16)
 weights, rows = model.initial_weights(0)[None], np.zeros((16, 13), np.float32)
 scoring._score(space, weights, rows, np.empty((1, 16), np.float32))
 print("within bounds", flush=True)
@@ -35,10 +36,10 @@ from fedcvr_ray.training.simd import target
 
 target.LANES, target.REGISTERS = target.vector_shape("arm64", "+neon")
 compiled.cache_folder = lambda: None
-from fedcvr_ray.training.kernel import rounds, trainer
+from fedcvr_ray.training.kernel import local_training, trainer
 
 trainer._entry_point()
-(code,) = rounds.train_clients.inspect_llvm().values()
+(code,) = local_training.train_clients.inspect_llvm().values()
 module = llvm.parse_assembly(re.sub(r'"(target|tune)-(cpu|features)"="[^"]*"', "", code))
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
@@ -69,7 +70,9 @@ def test_parity_holds(env, needs, lanes):
             pytest.skip(f"this CPU has no {needs[1:]}")
         asked = "from fedcvr_ray.training.simd.target import LANES; print(LANES)"
         assert int(python("-c", asked, env=env).stdout) == lanes
-    done = python("-m", "pytest", "-qx", "-p", "no:cacheprovider", HERE / "test_parity.py", env=env)
+    files = HERE / "test_parity.py", HERE / "test_module_parity.py"
+    options = "-qx", "-n0", "-p", "no:cacheprovider", "-k", "not whole_round"
+    done = python("-m", "pytest", *options, *files, env=env)
     assert done.returncode == 0, done.stdout + done.stderr
 
 

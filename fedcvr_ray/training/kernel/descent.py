@@ -46,10 +46,9 @@ def adam_constants(lr: float, beta1_power: float, beta2_power: float) -> tuple[f
 
 
 def descend(space: Workspace, rows: Value, descent: Descent) -> None:
-    for number in loop(space.layers):
-        layer, is_head = space.layer(number), number.equals(space.layers - 1)
-        left = space.matrix(layer.activations.unless(is_head, layer.deltas))
-        right = space.matrix(layer.deltas.unless(is_head, layer.activations))
+    for number in loop(space.layers, start=1):
+        layer = space.layer(number)
+        left, right = space.matrix(layer.left), space.matrix(layer.right)
         finish = partial(_apply, space, layer.weights, descent)
         multiply(left.T, right, (layer.rows, rows, layer.columns), finish)
 

@@ -10,16 +10,16 @@ from fedcvr_ray.training.batches import mix, shuffled_batch
 from fedcvr_ray.training.kernel.banks import load_bank, write_update
 from fedcvr_ray.training.kernel.clipping import add_patient_gradient, clip_row_gradients
 from fedcvr_ray.training.kernel.descent import NO_BANK, Descent, adam_constants, descend
+from fedcvr_ray.training.kernel.layers import row_key
 from fedcvr_ray.training.kernel.passes import (
-    Dropout,
     backward,
     copy_row,
     cross_entropy,
     forward,
-    row_key,
     tabulated_loss,
 )
 from fedcvr_ray.training.kernel.workspace import (
+    DELTAS,
     LABELS,
     LINEAR,
     LOSSES,
@@ -35,7 +35,7 @@ from fedcvr_ray.training.plan import BETA1, BETA2
 from fedcvr_ray.training.simd.flow import Variable, either, loop, when
 from fedcvr_ray.training.simd.memory import Array
 from fedcvr_ray.training.simd.target import LANES
-from fedcvr_ray.training.simd.tracing import traced
+from fedcvr_ray.training.simd.tracing import call_apart, traced
 from fedcvr_ray.training.simd.values import FLOAT, constant, lane_numbers, sum_lanes, where
 
 
@@ -48,7 +48,6 @@ class KernelPlan(NamedTuple):
     batch_size: int
     order_key: int
     dropout_key: int
-    dropout: Dropout
     loss_table: Floats
     """It has no rows where the loss is cross-entropy."""
 
@@ -106,14 +105,14 @@ def _train_block(
     space: Workspace, plan: Any, learners: Any, block: Block, descent: Descent, tally: Array
 ) -> None:
     """Leaves the block's summed loss and its number of clipped rows in `tally`."""
-    rows, inputs = block.positions.size, space.matrix(space.layer(0).activations)
+    rows, inputs = block.positions.size, space.matrix(space.layer(0).values)
     for row in loop(rows):
         position = block.positions[row]
         member = block.members[position]
         copy_row(learners.features.row(member), inputs.row(row))
         space.per_row(LABELS)[row] = learners.labels[member]
         space.per_row(ROW_KEYS)[row] = row_key(block.dropout_key, position)
-    forward(space, descent.source, rows, plan.dropout)
+    forward(space, descent.source, rows, training=True)
     scale = where(block.private, 1, block.scale)
     with either(plan.loss_table.array.size > 0) as (own, usual):
         with own:
@@ -123,8 +122,8 @@ def _train_block(
     with when(learners.row_weights.size > 0):
         for row in loop(rows):
             weight = learners.row_weights[block.members[block.positions[row]]]
-            space.matrix(space.head.deltas).array[row] *= weight
-    backward(space, descent.source, rows, plan.dropout)
+            space.per_row(DELTAS)[row] *= weight
+    backward(space, descent.source, rows)
     with when(block.private):
         tally[1] = clip_row_gradients(space, rows, block.clip, block.scale).to_float()
     loss = Variable(constant(0, FLOAT, LANES))
@@ -132,7 +131,7 @@ def _train_block(
         used = lane_numbers(LANES) < (rows - at).to_word()
         loss.value += where(used, space.per_row(LOSSES).vector(at, LANES), 0)
     tally[0] = sum_lanes(loss.value)
-    descend(space, rows, descent)
+    call_apart(descend, space, rows, descent)
 
 
 @jit(_nrt=False)

@@ -1,40 +1,39 @@
 """The forward and backward passes over one block of rows, as traced code."""
 
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import reduce
+from operator import or_
+from typing import Any
 
-from fedcvr_ray.training.kernel.workspace import LABELS, LOGITS, LOSSES, ROW_KEYS, Workspace
+from fedcvr_ray.training.kernel import layers
+from fedcvr_ray.training.kernel.activations import decay
+from fedcvr_ray.training.kernel.layers import Visit
+from fedcvr_ray.training.kernel.workspace import DELTAS, LABELS, LOGITS, LOSSES, Workspace
 from fedcvr_ray.training.loss_table import HALF, LOSS, POINTS, SLOPE, SPREAD
-from fedcvr_ray.training.simd.elementary import exp, log
-from fedcvr_ray.training.simd.flow import Variable, loop, when
+from fedcvr_ray.training.program import Kind
+from fedcvr_ray.training.simd.elementary import log
+from fedcvr_ray.training.simd.flow import loop, when
 from fedcvr_ray.training.simd.memory import Array, Matrix
-from fedcvr_ray.training.simd.products import dot, multiply, transpose
 from fedcvr_ray.training.simd.target import LANES
-from fedcvr_ray.training.simd.values import FLOAT, WORD, Value, constant, fma, lane_numbers, where
+from fedcvr_ray.training.simd.tracing import call_apart
+from fedcvr_ray.training.simd.values import FLOAT, Value, constant, fma, where
 
-_GOLDEN = 0x9E3779B9
-_SATURATED = 40.0  # beyond this logit, gradients would only become slow subnormal numbers
-
-
-class Dropout(NamedTuple):
-    """A unit is dropped if its hash, a 32-bit word, is below `cut`; the rest grow by `gain`."""
-
-    cut: Any
-    gain: Any
-
-
-def _scramble(word: Value) -> Value:
-    """The lowbias32 hash, less its last shift, which changes only the low bits."""
-    word = (word ^ word >> 16) * 0x7FEB352D
-    return (word ^ word >> 15) * 0x846CA68B
-
-
-def row_key(step_key: Value, position: Value) -> Value:
-    """What a row's dropout masks come from: its place in the client, never in the batch.
-
-    Otherwise one row would shift the masks of the others, and change more than its own gradient.
-    """
-    return _scramble(step_key.to_word() + position.to_word() * _GOLDEN).bits_as(FLOAT)
+Code = dict[Callable[[Visit], None], list[Kind]]
+_FORWARD: Code = {
+    layers.linear: [Kind.LINEAR],
+    layers.head: [Kind.HEAD],
+    layers.norm: [Kind.NORM],
+    layers.activation: [Kind.ACTIVATION],
+    layers.join: [Kind.SUM, Kind.CONCATENATION],
+    layers.output: [Kind.OUTPUT],
+}
+_BACKWARD: Code = {
+    layers.linear_backward: [Kind.LINEAR, Kind.HEAD],
+    layers.norm_backward: [Kind.NORM],
+    layers.activation_backward: [Kind.ACTIVATION],
+    layers.join_backward: [Kind.SUM, Kind.CONCATENATION],
+    layers.output_backward: [Kind.OUTPUT],
+}
 
 
 def copy_row(source: Array, target: Array) -> None:
@@ -43,44 +42,32 @@ def copy_row(source: Array, target: Array) -> None:
     target[source.size] = constant(1, FLOAT)
 
 
-def _fill_column(matrix: Matrix, rows: Value, column: Value, number: float) -> None:
-    for row in loop(rows):
-        matrix.row(row)[column] = constant(number, FLOAT)
+def _run(
+    code: Code, space: Workspace, bank: Any, rows: Value, number: Value, training: bool
+) -> None:
+    kind = space.layer(number).kind
+    for function, kinds in code.items():
+        with when(reduce(or_, map(kind.equals, kinds))):
+            call_apart(function, Visit(space, space.layer(number), bank, rows, number, training))
 
 
-def forward(space: Workspace, bank: Any, rows: Value, dropout: Dropout | None) -> None:
-    """From the first layer's activations to the logits."""
-    keys = space.per_row(ROW_KEYS)
-
-    def activate(number: Value, outputs: Matrix, row: Value, column: Value, sums: Value) -> None:
-        active = Variable(where(sums <= 0, 0, sums))
-        if dropout:
-            with when(dropout.cut > 0):
-                first_unit = keys[row].bits_as(WORD) + (number * _GOLDEN + column).to_word()
-                dropped = _scramble(first_unit + lane_numbers(sums.lanes)) < dropout.cut.to_word()
-                active.value = where(dropped, 0, active.value * dropout.gain)
-        outputs.row(row)[column] = active.value
-
-    for number in loop(space.layers - 1):
+def forward(space: Workspace, bank: Any, rows: Value, training: bool) -> None:
+    """From the input's values to the logits. Without `training`, there is no dropout."""
+    for number in loop(space.layers, start=1):
+        _run(_FORWARD, space, bank, rows, number, training)
         layer = space.layer(number)
-        inputs, weights = space.matrix(layer.activations), space.matrix(layer.weights, bank)
-        outputs = space.matrix(space.layer(number + 1).activations)
-        shape = rows, layer.rows, layer.columns
-        multiply(inputs, weights, shape, partial(activate, number, outputs))
-        _fill_column(outputs, rows, layer.outputs, 1)
-    head = space.head
-    inputs, weights = space.matrix(head.activations), space.matrix(head.weights, bank)
-    for row in loop(rows):
-        space.per_row(LOGITS)[row] = dot(inputs.row(row), weights.row(0), head.columns)
+        with when(number < space.first_head):
+            for row in loop(rows):
+                space.matrix(layer.values).row(row)[layer.width] = layer.ending
 
 
 def cross_entropy(space: Workspace, rows: Value, positive_weight: Value, scale: Value) -> None:
     """Each row's loss, and `scale` times its gradient at the logit."""
-    deltas = space.matrix(space.head.deltas).array
+    deltas = space.per_row(DELTAS)
     for at in loop(rows, step=LANES):
         logit, label = (space.per_row(name).vector(at, LANES) for name in (LOGITS, LABELS))
         positive, negative, above = label * positive_weight, 1 - label, logit > 0
-        odds = exp(-where(abs(logit) > _SATURATED, _SATURATED, abs(logit)))
+        odds = decay(logit)
         likely = 1 / (1 + odds)
         risk, safety = where(above, likely, odds * likely), where(above, odds * likely, likely)
         deltas[at] = (negative * risk - positive * safety) * scale
@@ -102,27 +89,12 @@ def tabulated_loss(space: Workspace, rows: Value, table: Matrix, scale: Value) -
             for values in (table.row(label + LOSS), table.row(label + SLOPE))
         )
         space.per_row(LOSSES)[row] = loss
-        space.matrix(space.head.deltas).array[row] = slope * scale
+        space.per_row(DELTAS)[row] = slope * scale
 
 
-def backward(space: Workspace, bank: Value, rows: Value, dropout: Dropout) -> None:
-    """From the head's deltas to those of every other layer."""
-
-    def gate(activations: Matrix, deltas: Matrix, row: Value, column: Value, sums: Value) -> None:
-        active = activations.row(row).vector(column, sums.lanes) > 0
-        deltas.row(row)[column] = where(active, sums * dropout.gain, 0)
-
-    for above in loop(space.layers - 1):
-        number = space.layers - 1 - above
-        layer = space.layer(number)
-        weights = space.matrix(layer.weights, bank)
-        with when(above > 0):  # the head is kept transposed
-            transpose(weights, space.matrix(layer.transposed), layer.inputs, layer.outputs)
-        transposed = space.matrix(
-            layer.transposed.unless(above.equals(0), layer.weights), where(above > 0, 0, bank)
-        )
-        below = space.matrix(space.layer(number - 1).deltas)
-        finish = partial(gate, space.matrix(layer.activations), below)
-        shape = rows, layer.outputs, layer.inputs
-        multiply(space.matrix(layer.deltas), transposed, shape, finish)
-        _fill_column(below, rows, layer.inputs, 0)  # the constant input is no unit
+def backward(space: Workspace, bank: Value, rows: Value) -> None:
+    """From the deltas at the logits to those of every layer."""
+    for later in loop(space.layers, start=1):
+        number = space.layers - later
+        with when(space.layer(number).learns > 0):
+            _run(_BACKWARD, space, bank, rows, number, True)

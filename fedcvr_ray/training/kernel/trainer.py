@@ -1,4 +1,4 @@
-"""The trainer of the built-in models: owns the kernel's memory and hands it each call."""
+"""The trainer of a `Program`: owns the kernel's memory and hands it each call."""
 
 from collections.abc import Callable
 from functools import cache, lru_cache
@@ -11,7 +11,7 @@ from numpy import ascontiguousarray as packed
 
 from fedcvr_ray.arrays import ClientRows, Doubles, Floats, Integers
 from fedcvr_ray.training.batches import seed_key
-from fedcvr_ray.training.inputs import check_shape, parameter_count
+from fedcvr_ray.training.inputs import check_shape
 from fedcvr_ray.training.kernel.local_training import (
     KernelPlan,
     Learners,
@@ -19,11 +19,11 @@ from fedcvr_ray.training.kernel.local_training import (
     Visits,
     train_clients,
 )
-from fedcvr_ray.training.kernel.passes import Dropout
 from fedcvr_ray.training.kernel.workspace import Workspace, allocate
 from fedcvr_ray.training.loss_table import POINTS
 from fedcvr_ray.training.noise import WORDS, step_keys
 from fedcvr_ray.training.plan import LocalPlan, LocalResults, PrivateSteps
+from fedcvr_ray.training.program import Program, dense_program
 
 _BLOCK_ROWS = 96
 _NO_TABLE, _NO_PULLS = np.empty((0, POINTS), np.float32), np.empty(0)
@@ -34,9 +34,8 @@ _NO_VISITS = Visits(*np.empty((3, 0), np.int64))
 class KernelTrainer:
     """See `Trainer`."""
 
-    def __init__(self, widths: tuple[int, ...], plan: LocalPlan) -> None:
-        self._plan, self._widths = plan, widths
-        self._size = size = parameter_count(widths)
+    def __init__(self, program: Program, plan: LocalPlan) -> None:
+        self._plan, self._program, size = plan, program, program.size
         self._kernel_plan = KernelPlan(
             adam=plan.optimizer == "adam",
             lr=float(plan.lr),
@@ -44,7 +43,6 @@ class KernelTrainer:
             batch_size=int(plan.batch_size),
             order_key=seed_key(plan.seed, "batches"),
             dropout_key=seed_key(plan.seed, "dropout"),
-            dropout=Dropout(int(plan.dropout * 2**32), 1 / (1 - plan.dropout)),
             loss_table=_NO_TABLE if plan.loss_table is None else packed(plan.loss_table),
         )
         self._order, self._tally = np.empty(0, np.int64), np.zeros(2, np.float32)
@@ -83,7 +81,7 @@ class KernelTrainer:
         if private is None:
             rows = rows.by_row()
         first_rows, visits = self._visits(rows)
-        count, size, members = len(clients), self._size, len(first_rows)
+        count, size, members = len(clients), self._program.size, len(first_rows)
         learners = Learners(
             packed(rows.features, np.float32),
             packed(rows.labels, np.float32),
@@ -98,7 +96,7 @@ class KernelTrainer:
         )
         check_shape("weights", weights, *(count,) * (weights.ndim > 1), size)
         stored, each = len(rows.labels), (count,)
-        shapes = [(stored, self._widths[0]), (stored,), (members,), *[each] * 4]
+        shapes = [(stored, self._program.features), (stored,), (members,), *[each] * 4]
         shapes += [(count * (linear is not None), size), (count * (pulls is not None),)]
         shapes += [(stored * (rows.weights is not None),)]
         if [array.shape for array in learners] != shapes:
@@ -108,7 +106,7 @@ class KernelTrainer:
             self._order = np.empty(members, np.int64)
         clipped, seen = np.empty(count, np.int64), np.empty(count, np.int64)
         return (
-            _workspace(self._widths, get_ident()),
+            _workspace(self._program, get_ident()),
             self._kernel_plan if lr is None else self._kernel_plan._replace(lr=float(lr)),
             packed(weights, np.float32).reshape(-1, size),
             learners,
@@ -139,9 +137,9 @@ class KernelTrainer:
 
 
 @lru_cache(maxsize=8)
-def _workspace(widths: tuple[int, ...], _thread: int) -> Workspace:
+def _workspace(program: Program, _thread: int) -> Workspace:
     """A thread's runs share one, which therefore stays in the core's cache."""
-    return allocate(widths, _BLOCK_ROWS)
+    return allocate(program, _BLOCK_ROWS)
 
 
 @cache
@@ -149,5 +147,5 @@ def _entry_point() -> Callable[..., None]:
     """`train_clients` for its one signature, so that numba does not type each call's arguments."""
     floats, nobody = np.zeros(2, np.float32), np.empty(0, np.int64)
     rows = ClientRows(floats[:, None], floats, nobody, nobody, nobody)
-    example = KernelTrainer((1, 1), LocalPlan()).arguments(floats, rows, nobody, 1)
+    example = KernelTrainer(dense_program((1, 1)), LocalPlan()).arguments(floats, rows, nobody, 1)
     return train_clients.compile(tuple(map(typeof, example)))

@@ -1,14 +1,21 @@
 """Tries a user's module on made-up rows, so that what would go wrong is refused before any work."""
 
 import re
+import warnings
 from collections.abc import Callable
+from functools import lru_cache
+from itertools import product
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from fedcvr_ray.errors import InputError
+from fedcvr_ray.training.modules.comparison import compare
 from fedcvr_ray.training.modules.gradients import Batch, RowGradients, mean_gradient
+from fedcvr_ray.training.modules.listing import Unsupported, list_operations
 from fedcvr_ray.training.modules.network import Network
+from fedcvr_ray.training.program import Program
 from fedcvr_ray.training.torch_state import isolated, reseed
 from fedcvr_ray.usercode.definition import UserCode, UserCodeError
 
@@ -17,15 +24,35 @@ _RESHAPING = re.compile(
     r"(Unsafe)?View|Reshape|(Uns|S)queeze|Select|Slice|Clone|Alias|ToCopy|Clamp"
 )
 _SQUASHING = re.compile(r"(Log)?(Sigmoid|Softmax)")
+_SPECTRAL_VECTOR = re.compile(r"(.+?)\.(?:parametrizations\.\w+\.\d+\.|weight)_[uv]")
 _USE_LAYER_NORM = "In place of BatchNorm, use LayerNorm or GroupNorm."
+_REPLACEMENTS = {
+    nn.LSTM: "opacus.layers.DPLSTM",
+    nn.GRU: "opacus.layers.DPGRU",
+    nn.RNN: "opacus.layers.DPRNN",
+    nn.MultiheadAttention: "opacus.layers.DPMultiheadAttention, called from a forward of your own",
+    nn.EmbeddingBag: "nn.Embedding, followed by a mean or a sum",
+}
+"""torch's layers that Opacus fails on, and what does the same work."""
+
+
+Findings = tuple[int, int, str, Program | None, str]
+"""The fields of a `UserModel`, from `trainable` to `obstacle`."""
 
 
 def inspect_module(
     code: UserCode, features: int, mechanism: str | None, by_patient: bool
-) -> tuple[int, int, str]:
-    """The number of trainable parameters, the length of the flat vector, and a digest."""
+) -> Findings:
+    digest = Network(code, features, shares_state=False).digest()
+    return _inspect(code, digest, features, mechanism, by_patient)
+
+
+@lru_cache(maxsize=64)
+def _inspect(
+    code: UserCode, digest: str, features: int, mechanism: str | None, by_patient: bool
+) -> Findings:
+    """The trial can take longer than a run, so a process makes it once for each module as built."""
     network = Network(code, features, shares_state=mechanism is None)
-    digest = network.digest()
     with isolated(), code.user_errors():
         # A layer that starts at zero would hide whatever lies below it.
         network.weights += 0.02 * torch.randn_like(network.weights)
@@ -36,13 +63,35 @@ def inspect_module(
         _check_scoring(network, rows)
         _check_step(network, batch)
         if mechanism and (changed := network.changed_state()):
-            raise InputError(
-                f"{code.label}: {changed[0]} changes in training, so it would carry "
-                f"patients' values past the noise of mechanism = {mechanism}. {_USE_LAYER_NORM}"
-            )
-        if mechanism and by_patient:
+            raise InputError(f"{code.label}: {_explain_change(changed[0], mechanism)}")
+        program, obstacle = None, ""
+        try:
+            program = _checked_program(network, batch)
+        except Unsupported as reason:
+            obstacle = str(reason)
+        if program is None and mechanism and by_patient:
+            network.reset()
             _check_row_gradients(network, batch, mechanism)
-    return network.trainable, network.size, digest
+    return network.trainable, network.size, digest, program, obstacle
+
+
+def _checked_program(network: Network, batch: Batch) -> Program:
+    program = list_operations(Network(network.code, network.features, True), batch.features)
+    compare(program, network, batch)
+    return program
+
+
+def _explain_change(name: str, mechanism: str) -> str:
+    if spectral := _SPECTRAL_VECTOR.fullmatch(name):
+        return (
+            f"the spectral norm of its layer {spectral[1]} keeps vectors that change in training, "
+            f"and the noise of mechanism = {mechanism} would not cover them. In its place, use "
+            "nn.utils.parametrizations.weight_norm."
+        )
+    return (
+        f"{name} changes in training, so it would carry patients' values past the noise of "
+        f"mechanism = {mechanism}. {_USE_LAYER_NORM}"
+    )
 
 
 def _check_output(network: Network, rows: Tensor) -> None:
@@ -116,7 +165,7 @@ def _check_row_gradients(network: Network, batch: Batch, mechanism: str) -> None
             f"one patient's effect, as mechanism = {mechanism} needs. {_USE_LAYER_NORM}"
         )
     try:
-        with network.code.user_errors():
+        with network.code.user_errors(), warnings.catch_warnings(action="ignore"):
             by_row = RowGradients(network)
             by_row.of(Batch(batch.features[:1].clone(), batch.labels[:1]))
             if not _agree(by_row.of(batch)[1].sum(0), network.gradient):
@@ -131,8 +180,22 @@ def _check_row_gradients(network: Network, batch: Batch, mechanism: str) -> None
         cause = str(error).partition("\n")[0]
     raise InputError(
         f"{label}: Opacus cannot give each row's gradient, which mechanism = {mechanism} needs "
-        f"({cause}). Keep each parameter in a layer that is called with rows first, change no "
-        "layer's output in place, or choose another mechanism."
+        f"({cause}). {_way_out(network)}, or choose another mechanism."
+    )
+
+
+def _way_out(network: Network) -> str:
+    layers = list(network.module.modules())
+    for layer, (kind, replacement) in product(layers, _REPLACEMENTS.items()):
+        if isinstance(layer, kind):
+            return f"Replace {network.describe(layer)} with {replacement}"
+    for path, layer in network.module.named_modules():
+        if list(layer.children()) and not is_parametrized(layer):
+            for name, _ in layer.named_parameters(path, recurse=False):
+                return f"Move the parameter {name} into a small module that holds nothing else"
+    return (
+        "Keep each parameter in a layer that is called with rows first, change no layer's output "
+        "in place"
     )
 
 

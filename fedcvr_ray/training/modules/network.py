@@ -104,6 +104,13 @@ class Network:
         ]
         return fingerprint([layers, self._tensors()])
 
+    def describe(self, layer: nn.Module) -> str:
+        """A layer as messages name it."""
+        name = next((name for name, each in self.module.named_modules() if each is layer), None)
+        if name == "":
+            return "its forward"
+        return f"its layer {name} ({type(layer).__name__})" if name else type(layer).__name__
+
     def load(self, weights: Floats) -> None:
         check_shape("weights", weights, self.size)
         self.reset()

@@ -11,7 +11,7 @@ _ROUNDER = 1.5 * 2**_MANTISSA_BITS  # adding it leaves the nearest integer in th
 _LN2_HEAD = 0.693359375  # few enough bits for its multiples to be exact
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     result = fma(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         result = fma(result, x, coefficient)
@@ -24,7 +24,7 @@ def exp(x: Value) -> Value:
     twos = shifted - _ROUNDER
     rest = fma(twos, _LN2_HEAD - math.log(2), fma(twos, -_LN2_HEAD, x))
     power_of_two = ((shifted.bits_as(WORD) << _MANTISSA_BITS) + _ONE).bits_as(FLOAT)
-    return _polynomial(rest, [1 / math.factorial(n) for n in range(8)]) * power_of_two
+    return polynomial(rest, [1 / math.factorial(n) for n in range(8)]) * power_of_two
 
 
 def log(x: Value) -> Value:
@@ -33,11 +33,11 @@ def log(x: Value) -> Value:
     twos = (bits >> _MANTISSA_BITS).to_float() - 127
     mantissa = ((bits & (2**_MANTISSA_BITS - 1)) + _ROOT_HALF).bits_as(FLOAT)
     ratio = (mantissa - 1) / (mantissa + 1)
-    series = _polynomial(ratio * ratio, [2 / n for n in range(1, 11, 2)])
+    series = polynomial(ratio * ratio, [2 / n for n in range(1, 11, 2)])
     return fma(twos, math.log(2), ratio * series)
 
 
 def sin_cos(x: Value) -> tuple[Value, Value]:
     """For |x| <= pi / 2."""
     terms = [(-1) ** (n // 2) / math.factorial(n) for n in range(14)]
-    return x * _polynomial(x * x, terms[1::2]), _polynomial(x * x, terms[0::2])
+    return x * polynomial(x * x, terms[1::2]), polynomial(x * x, terms[0::2])

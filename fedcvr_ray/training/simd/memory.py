@@ -26,7 +26,8 @@ _ALIGNMENT = 4
 
 
 def _check(start: Any, count: Any, size: Any) -> None:
-    if fail := RAISE_INDEX_ERROR.get():
+    known = all(isinstance(each, int) for each in (start, count, size))
+    if (fail := RAISE_INDEX_ERROR.get()) and not (known and 0 <= start <= size - count):
         first = Value(*alike(start))
         with when((first < 0) | (first + count > size)):
             fail()
@@ -71,8 +72,7 @@ class Array:
             with whole:
                 result.value = self.vector(index, lanes)
             with partial:
-                zeros, name = result.value.raw, f"llvm.masked.load.v{lanes}f32.p0"
-                result.value = Value(call(name, zeros.type, *self._masked(index, lanes), zeros))
+                result.value = self.read_masked(index, lanes)
         return result.value
 
     def write_up_to_end(self, index: Value, value: Value) -> None:
@@ -81,10 +81,19 @@ class Array:
             with whole:
                 self[index] = value
             with partial:
-                name = f"llvm.masked.store.v{value.lanes}f32.p0"
-                call(name, ir.VoidType(), value.raw, *self._masked(index, value.lanes))
+                self.write_masked(index, value)
 
-    def _masked(self, index: Value, lanes: int) -> tuple[Any, Any, Any]:
+    def read_masked(self, index: Any, lanes: int) -> Value:
+        """`read_up_to_end` without its branch."""
+        zeros, name = constant(0, FLOAT, lanes).raw, f"llvm.masked.load.v{lanes}f32.p0"
+        return Value(call(name, zeros.type, *self._masked(index, lanes), zeros))
+
+    def write_masked(self, index: Any, value: Value) -> None:
+        """`write_up_to_end` without its branch."""
+        name = f"llvm.masked.store.v{value.lanes}f32.p0"
+        call(name, ir.VoidType(), value.raw, *self._masked(index, value.lanes))
+
+    def _masked(self, index: Any, lanes: int) -> tuple[Any, Any, Any]:
         left = self.size - index
         mask = lane_numbers(lanes) < left.to_word()
         return self._address(index, lanes, left), WORD(_ALIGNMENT), mask.raw

@@ -78,13 +78,17 @@ def transpose(source: Matrix, target: Matrix, rows: Value, columns: Value) -> No
     for top in loop(rows, step=LANES):
         for column in loop(columns, step=LANES):
             square = [source.row(top + row).vector(column, LANES) for row in range(LANES)]
-            for bit in (2**power for power in range(LANES.bit_length() - 1)):
-                # Exchange this bit of the row's number with the same bit of the lane's.
-                low = [LANES + lane - bit if lane & bit else lane for lane in range(LANES)]
-                high = [pick + bit for pick in low]
-                square = [
-                    shuffle(square[row & ~bit], square[row | bit], high if row & bit else low)
-                    for row in range(LANES)
-                ]
-            for row, vector in enumerate(square):
+            for row, vector in enumerate(transposed_square(square)):
                 target.row(column + row)[top] = vector
+
+
+def transposed_square(square: list[Value]) -> list[Value]:
+    for bit in (2**power for power in range(LANES.bit_length() - 1)):
+        # Exchange this bit of the row's number with the same bit of the lane's.
+        low = [LANES + lane - bit if lane & bit else lane for lane in range(LANES)]
+        high = [pick + bit for pick in low]
+        square = [
+            shuffle(square[row & ~bit], square[row | bit], high if row & bit else low)
+            for row in range(LANES)
+        ]
+    return square

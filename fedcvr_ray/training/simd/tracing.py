@@ -3,9 +3,11 @@
 import inspect
 from collections.abc import Callable
 from contextvars import copy_context
-from functools import wraps
+from dataclasses import is_dataclass
+from functools import partial, wraps
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
@@ -41,6 +43,54 @@ def traced(function: Callable[..., None]) -> Any:
     parameters = [first, *inspect.signature(function).parameters.values()]
     typer.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return intrinsic(typer)
+
+
+def call_apart(function: Callable[..., None], *arguments: Any) -> None:
+    """Trace `function` as machine code of its own, and call that.
+
+    LLVM moves a branch's preparations out of the loops around it, where they cost time even if the
+    branch is never taken. A call keeps them in.
+    """
+    caller, passed = BUILDER.get(), list[Any]()
+
+    def record(raw: Any) -> Any:
+        passed.append(raw)
+        return raw
+
+    for argument in arguments:
+        _replaced(argument, record)
+    overran = ir.IntType(1)  # Only numba's own function can raise, so this one returns a flag.
+    signature = ir.FunctionType(overran, [raw.type for raw in passed])
+    callee = ir.Function(caller.module, signature, caller.module.get_unique_name("apart"))
+    callee.linkage = "internal"
+    callee.attributes.add("noinline")
+    fail = RAISE_INDEX_ERROR.get()
+
+    def emit() -> None:
+        received, builder = iter(callee.args), ir.IRBuilder(callee.append_basic_block())
+        BUILDER.set(builder)
+        RAISE_INDEX_ERROR.set(fail and partial(builder.ret, overran(1)))
+        function(*(_replaced(argument, lambda _: next(received)) for argument in arguments))
+        builder.ret(overran(0))
+
+    copy_context().run(emit)
+    failed = caller.call(callee, passed)
+    if fail:
+        with caller.if_then(failed):
+            fail()
+
+
+def _replaced(given: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of an argument, with `change` applied to each LLVM value in it."""
+    if isinstance(given, ir.Value):
+        return change(given)
+    if isinstance(given, Value):
+        return Value(change(given.raw))
+    if isinstance(given, tuple) or is_dataclass(given):
+        members = given if isinstance(given, tuple) else vars(given).values()
+        kind: Any = type(given)
+        return kind(*(_replaced(member, change) for member in members))
+    return given
 
 
 def _wrap(context: Any, builder: Any, kind: Any, raw: Any) -> Any:
