@@ -32,9 +32,9 @@ def time_runs(cases: list[dict[str, Any]], repeats: int) -> dict[str, float]:
 
 def time_sweep(**arguments: Any) -> dict[str, float]:
     """The seconds spent on privacy accounting, and the CPU seconds of the coordinator."""
-    from fedcvr_ray.study import planning
+    from fedcvr_ray.study import planner
 
-    plan_privacy, spent = planning.plan_privacy, []
+    plan_privacy, spent = planner.plan_privacy, []
 
     def timed(*args: Any, **keywords: Any) -> Any:
         start = time.perf_counter()
@@ -42,7 +42,7 @@ def time_sweep(**arguments: Any) -> dict[str, float]:
         spent.append(time.perf_counter() - start)
         return planned
 
-    with patch.object(planning, "plan_privacy", timed):
+    with patch.object(planner, "plan_privacy", timed):
         _require_ok(fedcvr_ray.sweep(**arguments).runs)
     if not spent:
         raise SystemExit("The sweep did not call plan_privacy, so its accounting was not timed.")

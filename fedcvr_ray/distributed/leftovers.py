@@ -96,7 +96,8 @@ if __name__ == "__main__":
         if lines and lines[-1]:
             print(lines[-1], file=sys.stderr, flush=True)
         os.close(2)
-    for _ in range(3):  # A process that was just starting may make the folder again.
-        _end_ray_in(Path(sys.argv[1]))
+    for second in range(20):  # A process that has yet to notice may make the folder again.
+        if second < 3:
+            _end_ray_in(Path(sys.argv[1]))
         shutil.rmtree(sys.argv[1], ignore_errors=True)
-        time.sleep(0.5)
+        time.sleep(1)
