@@ -26,7 +26,11 @@ def identity(evidence: Evidence, cell: CellResults) -> Row:
         f"{axis}_asked" if axis.startswith("epsilon") else axis: cell.asked[axis]
         for axis in evidence.axes
     }
-    return {"cell": cell.asked["cell"], "arm": cell.arm, "strategy": cell.strategy} | axes
+    return {
+        "cell": cell.asked["cell"],
+        "arm": cell.asked["arm"] or "",
+        "strategy": cell.strategy,
+    } | axes
 
 
 def summary_row(evidence: Evidence, cell: CellResults) -> Row:

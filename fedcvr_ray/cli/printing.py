@@ -1,6 +1,7 @@
 """What `fedcvr tune` prints: the plan of a dry run, and the results of a real one."""
 
 import math
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
@@ -13,15 +14,24 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fedcvr_ray.analysis.wording import defined_in, score_and_spread
+from fedcvr_ray.analysis.evidence.standings import standings
+from fedcvr_ray.analysis.evidence.study import Evidence
+from fedcvr_ray.analysis.prose.answer import headline
+from fedcvr_ray.analysis.prose.context import tuning
+from fedcvr_ray.analysis.prose.guarantees import withheld_rounds
+from fedcvr_ray.analysis.wording import counted, defined_in, score_and_spread
 from fedcvr_ray.federation.cost import run_seconds
 from fedcvr_ray.privacy.rounding import format_delta, up_to_decimals
-from fedcvr_ray.settings import BASELINES, NOISE_SETTINGS
+from fedcvr_ray.settings import NOISE_SETTINGS
 from fedcvr_ray.workflow.options import Options
 from fedcvr_ray.workflow.sweep import Outcome, Sweep
 
-SHOWN_METRICS = ("auc", "within_auc")
-CALIBRATION_HEADERS = {"calibration_slope": "slope", "observed_expected": "O/E"}
+SHOWN_METRICS = {
+    "auc": "auc", "within_auc": "within", "brier": "brier",
+    "calibration_slope": "slope", "observed_expected": "O/E",
+}  # fmt: skip
+"""Each with its column's header."""
+WIDTH = 100
 MOST_ROWS = 150
 START_SECONDS = 6
 SECONDS_TO_KEEP_A_RUN = 0.03
@@ -52,20 +62,34 @@ def print_plan(sweep: Sweep) -> None:
 
 def print_outcome(outcome: Outcome, out: Path, options: Options) -> None:
     results = outcome.results
-    runs, cells = results.runs, results.cells.to_dict("records")
-    metrics = list(dict.fromkeys([*SHOWN_METRICS, *runs["report_metric"]]))
+    runs, evidence = results.runs, Evidence(results)
+    leading = set(runs["report_metric"])
+    headers = SHOWN_METRICS | {name: name for name in sorted(leading)}
     by_cell = dict(list(runs.groupby("cell")))
-    rows = [
-        _labels(cell, own["strategy"].iloc[0])
-        | _privacy(own)
-        | {metric: _mean(own, metric, spread=True) for metric in metrics}
-        | {header: _mean(own, name, spread=False) for name, header in CALIBRATION_HEADERS.items()}
-        | {"runs": _run_count(own["status"])}
-        for cell in cells[:MOST_ROWS]
-        if (own := by_cell.get(cell["cell"])) is not None
+    counts = {cell: _run_count(own["status"]) for cell, own in by_cell.items()}
+    alike = len(set(counts.values())) == 1 and set(runs["status"]) == {"ok"}
+    rows = []
+    for cell in evidence.cells[:MOST_ROWS]:
+        own = by_cell[cell.asked["cell"]]
+        rows.append(
+            _labels(cell.asked | {"arm": cell.arm}, cell.strategy)
+            | _privacy(own)
+            | {header: _mean(own, name, name in leading) for name, header in headers.items()}
+            | ({} if alike else {"runs": counts[cell.asked["cell"]]})
+        )
+    _print_table(rows, len(evidence.cells))
+    size = counted(len(evidence.cells[0].runs), "run") if alike else "a row's runs"
+    notes = [
+        f"Means (± deviation) of {size} on held-out rows.",
+        "`within` is the AUC within sites. Right risks have slope and O/E (observed/expected) 1.",
+        *_privacy_notes(runs),
+        *withheld_rounds(evidence),
+        *tuning(evidence),
     ]
-    _print_table(rows, len(cells))
-    for line in (*_notes(runs), *_errors(runs)):
+    print(_wrapped(" ".join(notes)))
+    for paragraph in headline(evidence, standings(evidence)):
+        print(_wrapped(paragraph, "- ", "  "))
+    for line in _errors(runs):
         print(line)
     failed = f", {outcome.failed:,} failed" if outcome.failed else ""
     print(
@@ -76,7 +100,7 @@ def print_outcome(outcome: Outcome, out: Path, options: Options) -> None:
     if options.report:
         print(f"Report: {out / 'report.html'}")
     if options.wandb != "disabled":
-        print(f"W&B:    {out / 'wandb'} (`fedcvr sync {out}` uploads and builds a W&B report)")
+        print(f"W&B:    {out / 'wandb'} (`fedcvr sync {out}` uploads it, with a report)")
 
 
 def _labels(cell: Mapping[Any, Any], strategy: str) -> dict[str, str]:
@@ -121,9 +145,13 @@ def _run_count(statuses: Iterable[str]) -> str:
     return " + ".join([str(counts["ok"]), *others])
 
 
-def _notes(runs: pd.DataFrame) -> Iterable[str]:
-    yield "Mean ± standard deviation over the runs of a row, on held-out rows."
-    yield "Right risks have a calibration slope and an O/E (observed/expected) of 1."
+def _wrapped(text: str, first: str = "", later: str = "") -> str:
+    return textwrap.fill(
+        text, WIDTH, initial_indent=first, subsequent_indent=later, break_on_hyphens=False
+    )
+
+
+def _privacy_notes(runs: pd.DataFrame) -> Iterable[str]:
     finite = runs[runs["epsilon"] < math.inf]
     if len(finite):
         units = " or ".join(dict.fromkeys(finite["privacy_unit"]))
@@ -132,20 +160,7 @@ def _notes(runs: pd.DataFrame) -> Iterable[str]:
             f"(δ ≤ {format_delta(finite['delta'].max())})."
         )
     void = runs[(runs["sigma"] > 0) & (runs["epsilon_patient"] == math.inf)]
-    yield from (f"∞: {note}" for note in dict.fromkeys(void["privacy_note"]))
-    federated = runs[~runs["strategy"].isin(BASELINES)]
-    if searched := _names(federated["searched"]):
-        some = "" if (federated["searched"] != "").all() else " in some rows"
-        yield f"Tuned on validation rows{some}: {searched}."
-    if "_lr" not in searched:
-        yield "Learning rates were not tuned: they are the defaults, or as you gave them."
-    if on_edge := _names(runs["search_edge"]):
-        count = (runs["search_edge"] != "").sum()
-        yield f"In {count} of {len(runs)} runs the winner lay on the grid's edge: {on_edge}."
-
-
-def _names(column: Iterable[str]) -> str:
-    return ", ".join(dict.fromkeys(name for text in column for name in text.split(",") if name))
+    yield from (f"∞: {note.rstrip('.')}." for note in dict.fromkeys(void["privacy_note"]))
 
 
 def _errors(runs: pd.DataFrame) -> Iterable[str]:

@@ -14,8 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "study",
         nargs="?",
         metavar="STUDY.toml",
-        help="a study file. With neither file nor setting: FedAvg against FedCVR at four noise "
-        "levels and 5, 50 and 500 clients",
+        help="a study file. With neither file nor setting: fedcvr_ray/study/default.toml, which "
+        "asks what noise, the number of clients and the strategy change on the five heart sources",
     )
     add = parser.add_argument
     add("--out", metavar="DIR", help="the results folder (default: results/<study name>)")

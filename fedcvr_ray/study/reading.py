@@ -13,12 +13,7 @@ from fedcvr_ray.study.sources import SOURCE_SETTINGS, Sources
 from fedcvr_ray.study.study import ALTERNATIVES, GRID, Level, Study
 from fedcvr_ray.study.values import checked
 
-DEFAULT_STUDY = {
-    "strategy": ["fedavg", "fedcvr"],
-    "sigma": [0, 0.8, 1.1, 1.5],
-    "clients": [5, 50, 500],
-    "seed": [42, 43, 44],
-}
+DEFAULT_STUDY = Path(__file__).with_name("default.toml")
 SEARCHABLE = [*declared_with(search="grid"), *declared_with(search="list")]
 LARGEST_FILE = 1_000_000
 
@@ -32,7 +27,7 @@ def study_from(
     if isinstance(given, Path):
         name, place, base, document = given.stem, str(given), given.parent, _read_toml(given)
     elif given is None and not flags:
-        name, place, base, document = "default", "default study", Path(), dict(DEFAULT_STUDY)
+        name, place, base, document = "default", "default study", Path(), _read_toml(DEFAULT_STUDY)
     else:
         name, place, base, document = "custom", "study", Path(), dict(given or {})
     arm_tables = _tables(document.pop("arm", []), "arm", place)

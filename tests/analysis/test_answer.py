@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.prose.answer import opening_answer, privacy_statement
 from fedcvr_ray.analysis.wording import budget, without_paths
 
@@ -67,15 +68,72 @@ def test_the_survivors_of_divergence_do_not_win(made_up):
 
 
 def test_tuning_and_the_edge_of_the_grid_are_reported(shaped):
-    assert "No learning rate was tuned" in answer(shaped("default"))
+    assert "not tuned for FedAvg and FedCVR, so" in answer(shaped("default"))
     assert "chose server_lr for every run" in answer(shaped("tuned"))
     assert "edge of the grid, so a wider grid might do better (smote)" in answer(shaped("tuned"))
+
+
+@pytest.mark.parametrize("chosen", [{"mechanism": "secure", "sigma": 1}, {"server_lr": 0.3}])
+def test_rates_that_were_chosen_beforehand_are_not_called_untuned(made_up, chosen):
+    text = answer(made_up(strategy=TWO, rounds=2, **chosen))
+    assert "chosen beforehand" in text and "not tuned" not in text
+
+
+def test_insignificant_leads_are_not_counted_for_anyone(made_up):
+    gain = {"fedcvr": 0.0005}
+    paragraphs = opening_answer(made_up(strategy=TWO, gain=gain, sigma=[1, 2, 3], rounds=2))
+    assert "no winner among the strategies on pooled AUC in any of the 3" in paragraphs[0]
+    assert "Fed" not in paragraphs[0]
+
+
+@pytest.mark.parametrize(("auc", "flagged"), [(0.981, True), (0.979, False)])
+def test_a_nearly_perfect_auc_is_flagged_as_a_leak(made_up, auc, flagged):
+    tables = made_up(rounds=2)
+    tables.runs["auc"] = auc
+    assert ("leaked" in opening_answer(tables)[0]) == flagged
+
+
+def test_privacys_cost_needs_a_reference_and_prefers_the_same_training(made_up):
+    arms = {"private": {"sigma": 2}, "other model": {"model": "logistic"}}
+    assert "privacy costs" not in answer(made_up(arms, rounds=2))
+    arms["pooled"] = {"strategy": "pooled-logistic"}
+    assert "against pooled (" in answer(made_up(arms, rounds=2))
+    tables = made_up(arms | {"plain": {"gain": 0.1}}, report_metric="brier", rounds=2)
+    means = tables.runs.groupby("arm").brier.mean()
+    cost = f"{means['private'] - means['plain']:.3f}".replace("-", "−")
+    assert f"costs {cost} under local at patient ε = 20, which promises little" in answer(tables)
+
+
+def test_a_model_that_ranks_well_but_gives_bad_risks_does_not_beat_the_site(made_up):
+    arms = {"model": {"gain": 0.1}, "site": {"strategy": "site-prevalence"}}
+    tables = made_up(arms, seed=SEEDS, rounds=2)
+    assert "none of 1 configuration is significantly better on both" in answer(tables)
+    assert "no better on Brier score in 1 of 1" in answer(tables)
+    tables.runs["brier"] = 1 - tables.runs.brier
+    assert "), 1 of 1 configuration is significantly better on both." in answer(tables)
+
+
+def test_the_parts_of_an_arm_are_joined_unless_that_would_confuse_two_cells(made_up):
+    parts = {"a / quiet": {"sigma": 0, "server_lr": 1}, "a / loud": {"sigma": 2, "server_lr": 2}}
+    assert list(Evidence(made_up(parts, rounds=2)).arms) == ["a"]
+    parts["a / loud"]["sigma"] = 0
+    assert list(Evidence(made_up(parts, rounds=2)).arms) == list(parts)
+
+
+def test_secure_states_its_trust_and_its_withheld_rounds(made_up):
+    tables = made_up(mechanism="secure", sigma=1, honest_share=0.5, rounds=10)
+    text = " ".join(privacy_statement(tables))
+    assert "50% of the quorum" in text and "released nothing" not in text
+    tables.runs["rounds_withheld"] = [0, 1, 2]
+    assert "In 2 runs, 3 of 20 rounds released nothing" in " ".join(privacy_statement(tables))
 
 
 def test_trends_and_denoising_are_described(made_up):
     tables = made_up(clients=[5, 50, 500], sigma=1, measure_snr=True, rounds=10)
     means = tables.runs.groupby("clients").auc.mean()
-    assert f"from 5 to 500 changes the mean by +{means[500] - means[5]:.3f}." in answer(tables)
+    assert f"500 clients, the change in pooled AUC is +{means[500] - means[5]:.3f} " in answer(
+        tables
+    )
     assert "9 times the raw update's, or 4 times" in answer(tables)
 
 

@@ -111,7 +111,7 @@ def test_a_dry_run_prints_the_runs_and_their_epsilon_and_writes_nothing(tmp_path
     assert main(["tune", "--dry-run", "--out", str(tmp_path / "new")]) == 0
     printed = capsys.readouterr().out
     assert all(
-        text in printed for text in ("make: 72.", "130.58", "418.20", "79.28", "Expected time")
+        text in printed for text in ("make: 220.", "130.58", "418.20", "49.89", "Expected time")
     )
     assert not (tmp_path / "new").exists()
 

@@ -20,9 +20,9 @@ def runs_of(text, **flags):
     return [each.candidates[0] for cell in cells for each in cell.replicates.values()]
 
 
-def test_the_default_study_has_72_runs_and_one_flag_makes_one():
+def test_the_default_study_has_220_runs_and_one_flag_makes_one():
     cells = expand(study_from(None, {}), TWO_SITES).cells
-    assert (len(cells), {len(cell.replicates) for cell in cells}) == (24, {3})
+    assert (len(cells), {len(cell.replicates) for cell in cells}) == (22, {10})
     (cell,) = expand(study_from(None, {"clients": ["200"]}), TWO_SITES).cells
     assert len(cell.replicates) == 1
 

@@ -112,8 +112,9 @@ def _row(
 
 
 def _planned(evidence: Evidence) -> Iterator[tuple[CellResults, CellResults, str, str | None]]:
+    arms = grouped(evidence.cells, lambda cell: cell.asked["arm"])
     for entry in evidence.info.compare:
-        first, *others = (evidence.arms.get(arm, []) for arm in entry["arms"])
+        first, *others = (arms.get(arm, []) for arm in entry["arms"])
         for other in others:
             for a, b in _like_with_like(evidence, first, other):
                 for metric in entry.get("metrics") or [evidence.metric]:

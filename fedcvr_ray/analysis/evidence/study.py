@@ -27,6 +27,9 @@ from fedcvr_ray.results.assembly import records
 from fedcvr_ray.results.tables import Tables
 from fedcvr_ray.settings import NOISE_SETTINGS
 
+PART = " / "
+"""In an arm's name, this separates the whole from one of its parts."""
+
 
 class Evidence:
     """What the report is made from: the runs of a study, grouped into cells that compete."""
@@ -52,6 +55,7 @@ class Evidence:
             for row in records(tables.cells)
             if row["cell"] in by_cell
         ]
+        self._join_parts()
         self.arms = grouped(self.cells, lambda cell: cell.arm)
         self.strategies = distinct(cell.strategy for cell in self.cells)
         self.federated = [cell for cell in self.cells if not cell.is_baseline]
@@ -141,6 +145,20 @@ class Evidence:
         if not has_learned(self.column("rounds", "auc", run), run["brier"], prevalence, rows):
             return None
         return rounds_to_95(self.column("rounds", "round", run), history, self.metric, prevalence)
+
+    def _join_parts(self) -> None:
+        """Parts let each point of a sweep have its own rate, and still be read as one arm.
+
+        They stay apart if nothing else in the tables would tell two of their cells apart.
+        """
+        for whole, cells in grouped(self.cells, lambda cell: cell.arm.split(PART)[0]).items():
+            points = {
+                (cell.strategy, cell.noise, cell.test, *map(cell.asked.get, self.info.axes))
+                for cell in cells
+            }
+            if len(points) == len(cells):
+                for cell in cells:
+                    cell.arm = whole
 
     def _name_cells(self) -> None:
         """The shortest names that tell the arms and strategies apart."""

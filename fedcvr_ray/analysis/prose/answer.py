@@ -7,7 +7,7 @@ from fedcvr_ray.analysis.evidence.comparisons import comparison_rows
 from fedcvr_ray.analysis.evidence.inference import Row
 from fedcvr_ray.analysis.evidence.standings import Standing, standings
 from fedcvr_ray.analysis.evidence.study import Evidence
-from fedcvr_ray.analysis.prose import context
+from fedcvr_ray.analysis.prose import context, questions
 from fedcvr_ray.analysis.prose.guarantees import guarantee, holds, privacy_paragraphs
 from fedcvr_ray.analysis.wording import (
     METRIC_NAMES,
@@ -18,10 +18,10 @@ from fedcvr_ray.analysis.wording import (
 from fedcvr_ray.results.tables import Tables
 
 _NO_WINNER = {
-    "within noise": "the leading difference is within noise",
+    "within noise": "the lead is within noise",
     "identical": "the leading results are identical",
     "no spread": "the replicates do not vary, so noise cannot be judged",
-    "too few pairs": "there are too few replicates to tell a difference from noise",
+    "too few pairs": "there are too few replicates to judge a lead",
     "runs lost": "runs that did not finish leave nothing to test",
 }
 
@@ -37,10 +37,21 @@ def privacy_statement(tables: Tables) -> list[str]:
     return privacy_paragraphs(Evidence(tables))
 
 
+def headline(evidence: Evidence, settings: list[Standing]) -> list[str]:
+    """The answers to the study's main questions, a paragraph each. The terminal prints them too."""
+    paragraphs = [
+        questions.leak(evidence),
+        questions.privacy_cost(evidence),
+        questions.more_clients(evidence),
+        _contest(evidence, [standing for standing in settings if standing.tests]),
+        questions.baselines(evidence),
+    ]
+    return [" ".join(sentences) for sentences in paragraphs if sentences]
+
+
 def answer_paragraphs(evidence: Evidence, settings: list[Standing], tests: list[Row]) -> list[str]:
     paragraphs = [
         _tested(tests, "planned test") if evidence.info.compare else [],
-        _contest(evidence, [standing for standing in settings if standing.tests]),
         _duplicates(settings),
         _tested(tests, "paired test") if _add_to_the_contest(evidence, settings, tests) else [],
         context.denoising(evidence),
@@ -48,9 +59,11 @@ def answer_paragraphs(evidence: Evidence, settings: list[Standing], tests: list[
         context.within_sites_and_calibration(evidence),
         context.references(evidence),
         context.unlabelled(evidence),
-        context.lost_runs(evidence) + context.undefined(evidence) + context.tuning(evidence),
+        _replication(evidence) + context.tuning(evidence),
+        context.lost_runs(evidence) + context.undefined(evidence),
     ]
-    return [" ".join(sentences) for sentences in paragraphs if sentences]
+    details = [" ".join(sentences) for sentences in paragraphs if sentences]
+    return headline(evidence, settings) + details
 
 
 def _contest(evidence: Evidence, contests: list[Standing]) -> list[str]:
@@ -63,39 +76,43 @@ def _contest(evidence: Evidence, contests: list[Standing]) -> list[str]:
         return f" in {number} {len(contests)} settings" if len(contests) > 1 else ""
 
     clear = [standing for standing in contests if standing.verdict == "beyond noise"]
+    of_strategies = all(len({c.strategy for c in s.ranked}) == len(s.ranked) for s in contests)
+    among = " among the strategies" * of_strategies
     sentences = []
     by_winner = grouped(clear, lambda standing: standing.ranked[0].name)
     for name, won in sorted(by_winner.items(), key=lambda item: -len(item[1]))[:3]:
-        margins = scores([abs(standing.tests[0].difference.mean or 0) for standing in won])
         places = [_place(standing) for standing in won]
         where = "; ".join(places[:3]) + ("; and others" if len(places) > 3 else "")
         sentences.append(
             f"{name} has the best {metric} by more than noise{share(won)}, "
-            f"ahead by {margins} ({where})."
+            f"ahead by {_leads(won)}: {where}."
         )
     if len(by_winner) > 3:
         sentences.append(f"The table names {counted(len(by_winner) - 3, 'further winner')}.")
     for outcome, reason in _NO_WINNER.items():
         if tied := [standing for standing in contests if standing.verdict == outcome]:
-            gaps = distinct(standing.tests[0].difference.mean for standing in tied)
             size = ""
-            if gaps and outcome in ("within noise", "too few pairs"):
-                size = f" (the best two means differ by {scores([abs(gap) for gap in gaps])})"
+            if outcome in ("within noise", "too few pairs") and (leads := _leads(tied)):
+                size = f", at {leads}" if outcome == "within noise" else f" of {leads}"
             where = share(tied, "either" if len(contests) == 2 else "any")
-            sentences.append(f"There is no winner on {metric}{where}: {reason}{size}.")
-    if len(contests) > 1 and not clear:
-        name, led = max(
-            grouped(contests, lambda standing: standing.ranked[0].name).items(),
-            key=lambda item: len(item[1]),
-        )
-        sentences.append(f"{name} has the best mean{share(led)}.")
+            sentences.append(f"There is no winner{among} on {metric}{where}: {reason}{size}.")
     if len(contests) == 1 and not clear:
         rivals = zip(contests[0].ranked[1:], contests[0].verdicts, strict=True)
         if behind := [cell.name for cell, outcome in rivals if outcome == "beyond noise"]:
             sentences.append(f"Behind the best mean by more than noise: {listed(behind)}.")
     if unequal := [standing for standing in contests if not standing.equal_epsilon]:
         sentences.append(f"The rivals are at unequal ε{share(unequal)}.")
-    return sentences + _replication(evidence)
+    return sentences
+
+
+def _leads(contests: list[Standing]) -> str:
+    """How far the best mean is from the next, with the interval of the largest such lead."""
+    gaps = [each.tests[0].difference for each in contests if each.tests[0].difference.n]
+    if not gaps:
+        return ""
+    largest = max(gaps, key=lambda gap: abs(gap.mean or 0))
+    spread = questions.interval(largest, len(gaps), -1 if (largest.mean or 0) < 0 else 1)
+    return f"{scores(abs(gap.mean or 0) for gap in gaps)} ({spread})"
 
 
 def _duplicates(settings: list[Standing]) -> list[str]:
@@ -118,13 +135,14 @@ def _place(standing: Standing) -> str:
     winner = standing.ranked[0]
     if standing.setting and not holds(winner.worst("epsilon")):
         return standing.setting
-    return ": ".join(filter(None, [standing.setting, guarantee(winner)]))
+    asked = winner.noise and winner.noise[0] == "epsilon_patient" and winner.value("noise")
+    return ", ".join(filter(None, [standing.setting, "" if asked else guarantee(winner)]))
 
 
 def _replication(evidence: Evidence) -> list[str]:
     estimates = [cell.estimate(evidence.metric) for cell in evidence.federated or evidence.cells]
     by_unit = grouped((each for each in estimates if each.n > 1), lambda each: each.unit)
-    if not by_unit:
+    if not by_unit or len(evidence.cells) == 1:
         return []
     sizes = {unit: max(each.n for each in group) for unit, group in by_unit.items()}
     units = " or ".join(

@@ -7,7 +7,7 @@ from fedcvr_ray.analysis.evidence.cells import CellResults, by_factors, distinct
 from fedcvr_ray.analysis.evidence.inference import Row
 from fedcvr_ray.analysis.evidence.standings import ranked
 from fedcvr_ray.analysis.evidence.study import Evidence
-from fedcvr_ray.analysis.prose.guarantees import guarantee
+from fedcvr_ray.analysis.prose.guarantees import WEAK_EPSILON, guarantee
 from fedcvr_ray.analysis.wording import (
     METRIC_NAMES,
     budgets,
@@ -20,14 +20,16 @@ from fedcvr_ray.analysis.wording import (
     score,
     scores,
     span,
+    strategy_name,
     symbol,
 )
 from fedcvr_ray.measures import CALIBRATION
+from fedcvr_ray.strategies.choice import StrategyChoice
+from fedcvr_ray.strategies.recipes import BUILT_IN
+from fedcvr_ray.study.defaults import BY_MECHANISM
 
 _APART = ("sites", "test", "rows")
 FEW_CELLS = 5
-WEAK_EPSILON = 10
-"""An ε above this bounds an attacker's odds by over 20,000 to 1, which promises little."""
 
 
 def by_guarantee(evidence: Evidence) -> list[str]:
@@ -148,12 +150,8 @@ def lost_runs(evidence: Evidence) -> list[str]:
 def tuning(evidence: Evidence) -> list[str]:
     runs = [run for cell in evidence.federated for run in cell.runs]
     tuned = [run for run in runs if run.get("searched")]
-    sentences = []
     rivals = len({cell.name for cell in evidence.federated}) > 1
-    if rivals and not any("_lr" in run["searched"] for run in tuned):
-        sentences.append(
-            "No learning rate was tuned, so a difference may reflect the rates chosen."
-        )
+    sentences = _fixed_rates(evidence.federated) if rivals else []
     if not tuned:
         return sentences
 
@@ -173,13 +171,42 @@ def tuning(evidence: Evidence) -> list[str]:
     return sentences
 
 
+def _fixed_rates(cells: list[CellResults]) -> list[str]:
+    """Where the server rates came from, in the cells that searched no rate."""
+
+    def at_default(cell: CellResults) -> bool:
+        default = StrategyChoice(cell.strategy, BUILT_IN[cell.strategy]).defaults["server_lr"]
+        return cell.typical["server_lr"] in (None, default)
+
+    fixed = [cell for cell in cells if "_lr" not in (cell.typical.get("searched") or "")]
+    # A mechanism with defaults of its own has a rule for the rate, which was tuned.
+    no_rule = [
+        c for c in fixed if c.strategy in BUILT_IN and not BY_MECHANISM[c.typical["mechanism"]]
+    ]
+    untuned = {
+        strategy_name(strategy): own
+        for strategy, own in grouped(no_rule, lambda cell: cell.strategy).items()
+        if all(map(at_default, own))
+    }
+    if untuned:
+        some = " under the local mechanism" * any(
+            BY_MECHANISM[cell.typical["mechanism"]] != {} for cell in fixed
+        )
+        return [
+            f"The server rate was not tuned for {listed(untuned)}{some}, so a difference may "
+            "reflect the defaults."
+        ]
+    which = "The" if len(fixed) == len(cells) else "Some"
+    return [f"{which} server rates were chosen beforehand, by rule or in the study."] * bool(fixed)
+
+
 def trends(evidence: Evidence) -> list[str]:
     """What a swept number does, from its least to its greatest value, all else being equal."""
     sentences = []
     scored = [
         cell for cell in evidence.federated if cell.complete and evidence.mean(cell) is not None
     ]
-    for axis in evidence.numeric_axes[:2]:
+    for axis in [name for name in evidence.numeric_axes if name != "clients"][:2]:
         placed = [cell for cell in scored if cell.value(axis) is not None]
         changes: dict[str, list[float | None]] = {}
         for line in evidence.lines(placed, [axis]):

@@ -9,10 +9,14 @@ from fedcvr_ray.analysis.wording import (
     budgets,
     capital,
     counted,
+    listed,
     span,
 )
 from fedcvr_ray.privacy.rounding import format_delta
 from fedcvr_ray.results.disclosure import is_benchmark
+
+WEAK_EPSILON = 10
+"""An ε above this bounds an attacker's odds by over 20,000 to 1, which promises little."""
 
 
 def holds(epsilon: float | None) -> bool:
@@ -25,6 +29,17 @@ def guarantee(cell: CellResults) -> str:
     if holds(epsilon := cell.worst("epsilon")):
         return f"ε = {budget(epsilon)}, none per patient"
     return "no guarantee"
+
+
+def withheld_rounds(evidence: Evidence) -> list[str]:
+    short = {run["run_id"]: run for run in evidence.runs if run.get("rounds_withheld")}.values()
+    if not short:
+        return []
+    withheld, rounds = (sum(run[name] for run in short) for name in ("rounds_withheld", "rounds"))
+    return [
+        f"In {counted(len(short), 'run')}, {withheld:,.0f} of {rounds:,.0f} rounds released "
+        "nothing, because too few clients answered for their shares of the noise to be enough."
+    ]
 
 
 def privacy_paragraphs(evidence: Evidence) -> list[str]:
@@ -45,7 +60,15 @@ def privacy_paragraphs(evidence: Evidence) -> list[str]:
             text += f" When all of one patient's data are replaced, ε = {budgets(patient)}."
         if len(patient) < len(group):
             text += f" For {len(group) - len(patient):,} of them there is no per-patient guarantee."
+        if mechanism == "secure":
+            shares = listed((f"{run['honest_share']:.0%}" for run in group), joiner="or")
+            text += (
+                " It holds only if the server sees nothing but the sum of the messages, and "
+                f"{shares} of the quorum of clients add their share of the noise and keep it "
+                "secret. The secure aggregation protocol itself is not simulated."
+            )
         paragraphs.append(text)
+    paragraphs += withheld_rounds(evidence)
     if not covered:
         paragraphs.append("No run has a privacy guarantee (ε = ∞).")
     elif uncovered := sum(not (holds(run["epsilon"]) or run["privacy_note"]) for run in runs):
@@ -54,11 +77,14 @@ def privacy_paragraphs(evidence: Evidence) -> list[str]:
         if note:
             paragraphs.append(f"{capital(note).rstrip('.')} ({counted(len(group), 'run')}).")
     if covered:
+        divided = (
+            "Where a site is divided into clients, an ε for one client does not cover it all. "
+        )
         paragraphs.append(
             "Each ε covers the weights of one run, and runs on the same rows compose. Tuning, "
             "tuned thresholds, diagnostics and every metric in this report lie outside it. "
-            "Where a site is divided into clients, an ε for one client does not cover the whole "
-            "site. The noise is floating-point and is not hardened: this is a simulation."
+            + divided * any(unit == "client" for _, unit in by_unit)
+            + "The noise is floating-point and is not hardened: this is a simulation."
         )
     if nominal := sum(is_benchmark(run, evidence.info) for run in covered):
         paragraphs.append(

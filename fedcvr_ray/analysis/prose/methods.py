@@ -2,7 +2,7 @@
 
 import math
 
-from fedcvr_ray.analysis.evidence.cells import distinct, grouped
+from fedcvr_ray.analysis.evidence.cells import CellResults, distinct, grouped
 from fedcvr_ray.analysis.evidence.inference import Row
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.wording import counted, listed, plain, strategy_name
@@ -16,7 +16,11 @@ _UNITS = {
 
 
 def methods_paragraphs(evidence: Evidence) -> list[str]:
-    paragraphs = [_training(evidence)] if evidence.federated else []
+    by_mechanism = grouped(evidence.federated, lambda cell: cell.typical["mechanism"])
+    paragraphs = [
+        _training(cells, f"Under the {name} mechanism, the" if len(by_mechanism) > 1 else "The")
+        for name, cells in by_mechanism.items()
+    ]
     private = [c for c in evidence.federated if c.ok and math.isfinite(c.typical["epsilon"])]
     for same in grouped(private, lambda cell: cell.typical["mechanism"]).values():
         cell = min(same, key=lambda cell: cell.worst("epsilon") or math.inf)
@@ -33,8 +37,8 @@ def methods_paragraphs(evidence: Evidence) -> list[str]:
     return paragraphs
 
 
-def _training(evidence: Evidence) -> str:
-    runs = [run for cell in evidence.federated for run in cell.runs]
+def _training(cells: list[CellResults], opening: str) -> str:
+    runs = [run for cell in cells for run in cell.runs]
 
     def values(name: str, some: list[Row] = runs) -> str:
         found = distinct(run.get(name) for run in some)
@@ -55,7 +59,7 @@ def _training(evidence: Evidence) -> str:
     ]
     seeds = distinct(run["seed"] for run in runs)
     return (
-        f"The model ({values('model')}) was trained on the {values('sites')} data with "
+        f"{opening} model ({values('model')}) was trained on the {values('sites')} data with "
         f"{values('preprocessing')} preprocessing, by {values('clients')} simulated clients "
         f"({values('partition')} partition), for {values('rounds')} rounds. In a round, a client "
         f"took {' or '.join(work)} of {values('client_optimizer')} at a rate of "
