@@ -19,6 +19,7 @@ _STRATEGY_COLOURS = {
     "fedadagrad": "#999933",
 }
 OTHER_COLOURS = ("#882255", "#332288", "#44AA99", "#DDCC77", "#CC6677", "#117733", "#AA4499")
+VARIANT_COLOURS = ("#44AA99", "#DDAA33", "#882255", "#332288", "#CC6677", "#117733", "#AA4499")
 GREY = "#666666"
 MARKERS = "os^vDP<>"
 Dashes = tuple[float, ...]

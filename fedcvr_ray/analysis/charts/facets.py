@@ -6,7 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from fedcvr_ray.analysis.charts.chart import DASHES, GREY, Series, Style, strategy_style
+from fedcvr_ray.analysis.charts.chart import (
+    DASHES,
+    GREY,
+    VARIANT_COLOURS,
+    Series,
+    Style,
+    strategy_style,
+)
 from fedcvr_ray.analysis.evidence.cells import (
     CellResults,
     Item,
@@ -49,7 +56,11 @@ class Facets:
 
 
 def style_of(evidence: Evidence, cell: CellResults, variant: int = 0) -> Style:
-    return strategy_style(cell.strategy, evidence.strategies, variant)
+    style = strategy_style(cell.strategy, evidence.strategies, variant)
+    if variant and len({each.strategy for each in evidence.federated}) == 1:
+        # With no other strategy to tell apart, colour is free to tell the variants apart.
+        return Style(VARIANT_COLOURS[(variant - 1) % len(VARIANT_COLOURS)], (), style.marker)
+    return style
 
 
 def arrange(

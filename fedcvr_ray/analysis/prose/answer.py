@@ -94,6 +94,9 @@ def _contest(evidence: Evidence, contests: list[Standing]) -> list[str]:
             size = ""
             if outcome in ("within noise", "too few pairs") and (leads := _leads(tied)):
                 size = f", at {leads}" if outcome == "within noise" else f" of {leads}"
+            gaps = [standing.tests[0].difference for standing in tied]
+            if outcome == "within noise" and any((g.low or 0) * (g.high or 0) > 0 for g in gaps):
+                reason += f" after correcting for {counted(tied[0].family, 'comparison')}"
             where = share(tied, "either" if len(contests) == 2 else "any")
             sentences.append(f"There is no winner{among} on {metric}{where}: {reason}{size}.")
     if len(contests) == 1 and not clear:
