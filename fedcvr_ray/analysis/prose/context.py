@@ -183,12 +183,9 @@ def _fixed_rates(cells: list[CellResults]) -> list[str]:
     no_rule = [
         c for c in fixed if c.strategy in BUILT_IN and not BY_MECHANISM[c.typical["mechanism"]]
     ]
-    untuned = {
-        strategy_name(strategy): own
-        for strategy, own in grouped(no_rule, lambda cell: cell.strategy).items()
-        if all(map(at_default, own))
-    }
-    if untuned:
+    # One rate that is not the default shows that somebody chose them.
+    if no_rule and all(map(at_default, no_rule)):
+        untuned = [strategy_name(cell.strategy) for cell in no_rule]
         some = " under the local mechanism" * any(
             BY_MECHANISM[cell.typical["mechanism"]] != {} for cell in fixed
         )
