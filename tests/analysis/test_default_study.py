@@ -18,7 +18,6 @@ from fedcvr_ray.cli.printing import print_outcome
 from fedcvr_ray.study.reading import DEFAULT_STUDY, study_from
 from fedcvr_ray.workflow.in_process import run_study
 from fedcvr_ray.workflow.options import Options
-from fedcvr_ray.workflow.results import Results
 from fedcvr_ray.workflow.sweep import Outcome
 
 STRATEGIES, CLIENTS = ("fedavg", "fedcvr"), (5, 500)
@@ -155,7 +154,7 @@ def test_each_sentence_follows_from_the_runs(shortened):
 
 
 def test_the_terminal_prints_the_same_sentences_on_one_screen(shortened, capsys):
-    outcome = Outcome(Results.of(shortened), made=88, reused=0, left_out=0, failed=0)
+    outcome = Outcome(shortened, made=88, reused=0, left_out=0, failed=0)
     print_outcome(outcome, Path("results/default"), Options())
     printed = capsys.readouterr().out
     assert all(each in " ".join(printed.split()) for each in opening_answer(shortened)[:4])
