@@ -8,6 +8,7 @@ import numpy as np
 
 from fedcvr_ray.algorithm.exact_sum import add_clients, add_training, add_updates
 from fedcvr_ray.algorithm.messages import SUM_UNIT, Counts, Reply, Request, Singles
+from fedcvr_ray.algorithm.opening import opening_rows, opening_run
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.arrays import ClientRows, Doubles, Floats, Integers
 from fedcvr_ray.errors import FedCVRError
@@ -78,20 +79,13 @@ class ClientBlock:
     def for_round(self, request: Request) -> "ClientBlock":
         """This block or, in the opening round, the same clients with nothing but their labels."""
         if request.round_number == 0:
-            return ClientBlock(self.run.opening_run(), self.start, self.stop, self._labels_only)
+            run, rows = self.run, self.rows
+            return ClientBlock(
+                opening_run(run), self.start, self.stop, lambda at: opening_rows(run, rows(at))
+            )
         if request.round_number == 1 and self.run.opening:  # The first weights are only known now.
             self.state = self._first_state(lambda: request.weights)
         return self
-
-    def _labels_only(self, positions: Integers) -> ClientRows:
-        rows = self.rows(positions)
-        rows = replace(rows, features=np.zeros((len(rows.labels), 1), np.float32), weights=None)
-        # Under DP-SGD a patient's visits are summed, so they are weighted to make a mean.
-        return (
-            replace(rows, weights=input_weights(rows, 1.0))
-            if self.run.mechanism.by_patient
-            else rows
-        )
 
     def new_sums(self, request: Request) -> "Sums":
         return Sums(self, request.round_number)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fedcvr_ray.algorithm.messages import Reply, Request
+from fedcvr_ray.algorithm.opening import mean_label, opening_run
 from fedcvr_ray.algorithm.server import Diverged, RoundResult, Server, ServerState
 
 if TYPE_CHECKING:  # A driver needs only the server's half, and so imports no training code.
@@ -55,11 +56,11 @@ def start_round(server: Server, state: ServerState) -> OpenRound:
 
 def _opening_round(server: Server) -> OpenRound:
     """Estimates the prevalence through the same round, and starts the model's intercept there."""
-    run, opener = server.run, Server(server.run.opening_run())
+    run, opener = server.run, Server(opening_run(server.run))
     result = yield from server_round(opener, opener.first_state()._replace(rounds_done=-1))
     if isinstance(result, Diverged):
         return result
-    intercept = run.task.first_intercept(0.5 + float(result.state.weights[-1]), run.settings)
+    intercept = run.task.first_intercept(mean_label(run, result.state.weights), run.settings)
     return RoundResult(server.first_state(intercept), {})
 
 

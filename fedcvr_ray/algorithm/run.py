@@ -1,6 +1,6 @@
 """A run, planned and checked: all that a worker needs to make it, but for the rows."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from fedcvr_ray.arrays import Floats
@@ -9,12 +9,10 @@ from fedcvr_ray.privacy.guarantee import Guarantee
 from fedcvr_ray.privacy.mechanisms.base import Mechanism
 from fedcvr_ray.privacy.schedule import Schedule
 from fedcvr_ray.settings import Settings
-from fedcvr_ray.strategies.base import Strategy
 from fedcvr_ray.strategies.checked import CheckedStrategy
 from fedcvr_ray.strategies.choice import StrategyChoice
 from fedcvr_ray.strategies.traits import Traits
 from fedcvr_ray.tasks.base import Task
-from fedcvr_ray.training.dense import DenseModel
 from fedcvr_ray.training.model import LocalPlan, Model
 
 
@@ -57,20 +55,3 @@ class Run:
     def averaged_rounds(self) -> int:
         """How many of the last rounds' weights make up the model."""
         return max(1, round(self.settings.average_last * self.settings.rounds))
-
-    def opening_run(self) -> "Run":
-        """Round 0: one plain step of a model that has only an intercept, from a risk of one half.
-
-        Its mean update is the prevalence less one half, clipped and noised like any other.
-        """
-        assert self.opening is not None
-        return replace(
-            self,
-            settings=replace(self.settings, rounds=0, average_last=0.0, measure_snr=False),
-            model=DenseModel((1, 1), "prevalence"),
-            strategy=StrategyChoice("the opening round", Strategy),
-            traits=Traits(),
-            plan=LocalPlan("sgd", lr=1.0, local_epochs=None, local_steps=1, batch_size=2**31),
-            mechanism=self.opening,
-            opening=None,
-        )
