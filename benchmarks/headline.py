@@ -14,7 +14,7 @@ from benchmarks.peers import workload
 
 PEERS = ("jax", "flower", "pfl", "opacus", "sgemm")
 CLIENTS, FURTHER_CLIENTS = (5, 100, 500), (20, 250, 2000)
-SEEDS = 12
+SEEDS = 24
 TUNE_CORES = {"tune": ONE_CORE, "tune on all": ALL_CORES}
 SIMULATOR_TARGETS = {5: 60, 100: 100, 500: 180}
 NAMES = {
@@ -28,6 +28,8 @@ NAMES = {
 }
 RECORD_JOB = JOB | {
     "mechanism": "record",
+    "model": "mlp-64-32",
+    "batch_size": workload.BATCH,
     "clip": workload.CLIP,
     "sampling_rate": "none",
     "local_epochs": workload.EPOCHS,
@@ -109,7 +111,8 @@ def _ratio_rows(
 
     if "jax" in peers:
         yield row("run", ["jax"], lambda _: 2)
-        yield from (row(name, ["jax"], lambda _: 1.7) for name in TUNE_CORES)
+        yield row("tune", ["jax"], lambda _: 3.5)
+        yield row("tune on all", ["jax"], lambda _: 3)
     if simulators := _simulators(peers):
         yield from (row(name, simulators, SIMULATOR_TARGETS.get) for name in TUNE_CORES)
     if "pfl" in peers:

@@ -22,7 +22,7 @@ LIMIT = 1.5
 SITE_FILE = ROOT / "fedcvr_ray" / "datasets" / "bundled" / "framingham.csv"
 SINGLE_SETTINGS: dict[str, list[object]] = {
     "strategy": [name for name in (*BUILT_IN, *BASELINES) if name != JOB["strategy"]],
-    "mechanism": ["central", "record"],
+    "mechanism": ["central", "record", "secure"],
     "sigma": [0],
     "partition": ["label", "quantity", "feature"],
     "participation": [0.3],

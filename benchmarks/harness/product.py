@@ -14,6 +14,8 @@ from fedcvr_ray.cli.flags import flag
 Values = Mapping[str, Any]
 JOB = {"strategy": "fedcvr", "sigma": SIGMA}
 """With the defaults, this is the job of peers/workload.py."""
+PLAIN = ("--no-report", "--wandb", "disabled")
+"""The peers log nothing, so a comparison with them leaves these out."""
 
 
 class Timing(NamedTuple):
@@ -67,7 +69,7 @@ def tune(
 
 
 def tune_seconds(bench: Bench, settings: Values, cores: Sequence[int] = ALL_CORES) -> float:
-    return tune(bench, settings, cores=cores).seconds
+    return tune(bench, settings, *PLAIN, cores=cores).seconds
 
 
 def start_up_seconds(bench: Bench, settings: Values, cores: Sequence[int] = ALL_CORES) -> float:

@@ -67,16 +67,23 @@ class Jax:
             return float(np.mean(list(pool.map(one_copy, cores))))
 
     def _time(self, clients: int, mode: str, rounds: int, core: int) -> float:
-        variables = {
-            "XLA_FLAGS": XLA_FLAGS,
-            "JAX_PLATFORMS": "cpu",
-            "JAX_COMPILATION_CACHE_DIR": str(self.bench.scratch / "jax"),
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        }
-        words = "-m", *self.command, clients, rounds, mode
-        return self.bench.python(
-            *words, cores=[core], interpreter=_python("jax"), variables=variables
-        ).answer["seconds"]
+        return _jax_seconds(self.bench, core, *self.command, clients, rounds, mode)
+
+
+def small_run_seconds(bench: Bench, rows: int, inputs: int) -> float:
+    return _jax_seconds(bench, ONE_CORE[0], "benchmarks.peers.jax_small", rows, inputs)
+
+
+def _jax_seconds(bench: Bench, core: int, *words: object) -> float:
+    variables = {
+        "XLA_FLAGS": XLA_FLAGS,
+        "JAX_PLATFORMS": "cpu",
+        "JAX_COMPILATION_CACHE_DIR": str(bench.scratch / "jax"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    return bench.python(
+        "-m", *words, cores=[core], interpreter=_python("jax"), variables=variables
+    ).answer["seconds"]
 
 
 def simulator_seconds(bench: Bench, peer: str, clients: int) -> float:

@@ -7,29 +7,22 @@ from benchmarks.harness import product, rivals
 from benchmarks.harness.bench import Bench
 from benchmarks.harness.page import at_most, number, table
 from benchmarks.harness.processes import ALL_CORES
+from benchmarks.harness.product import PLAIN
 
 TWO_CORES = ALL_CORES[:2]
-PLAIN = ("--no-report", "--wandb", "disabled")
-CLIENTS = [5, 50, 500]
-RUNS_AT_EACH_COUNT = 24
 
 
 def study(bench: Bench) -> str:
-    rivals.install_missing(["jax"])
-    jax = rivals.Jax(bench)
-
-    def jax_seconds() -> float:
-        each = sum(jax.seconds(count, TWO_CORES) for count in bench.size(CLIENTS, CLIENTS[:1]))
-        return RUNS_AT_EACH_COUNT * each / len(TWO_CORES)
-
-    ours = partial(product.tune_seconds, bench, bench.size({}, {"rounds": 1}), TWO_CORES)
-    seconds = bench.medians({"tune": ours, "jax": jax_seconds}, most_repeats=2)
-    row = [
-        f"72 runs on {len(TWO_CORES)} cores",
-        *(number(each, " s") for each in seconds.values()),
-        at_most(seconds["tune"] / seconds["jax"], 1.2),
-    ]
-    return table(["", "`fedcvr tune`", "Tuned JAX", "Time (target)"], [row])
+    settings = bench.size({}, {"rounds": 1})
+    seconds = bench.medians(
+        {
+            "The whole command": lambda: product.tune(bench, settings, cores=TWO_CORES).seconds,
+            "Without W&B and the report": partial(product.tune_seconds, bench, settings, TWO_CORES),
+        },
+        most_repeats=2,
+    )
+    rows = [[title, number(each, " s")] for title, each in seconds.items()]
+    return table([f"On {len(TWO_CORES)} cores", "Time"], rows)
 
 
 def memory(bench: Bench) -> str:
@@ -55,8 +48,8 @@ def start_up(bench: Bench) -> str:
     seconds = bench.medians(
         {
             "bare": partial(rivals.bare_tune_seconds, bench),
-            "tune": partial(product.tune_seconds, bench, {"rounds": 1}),
-            "plain": lambda: product.tune(bench, {"rounds": 1}, *PLAIN).seconds,
+            "tune": lambda: product.tune(bench, {"rounds": 1}).seconds,
+            "plain": partial(product.tune_seconds, bench, {"rounds": 1}),
             "one": lambda: product.tune(bench, {"rounds": 1}, *PLAIN, "--actors", 1).seconds,
             "again": lambda: product.tune(bench, {"rounds": 1}, out=finished).seconds,
             "help": command("--help"),

@@ -12,7 +12,7 @@ from benchmarks.harness.product import JOB
 from fedcvr_ray.strategies.recipes import BUILT_IN
 
 MECHANISMS: dict[str, dict[str, object]] = {
-    "`record`": {"mechanism": "record"},
+    "`record`, sampling rate 0.2": {"mechanism": "record", "sampling_rate": 0.2},
     "`central`, 500 clients, participation 0.1": {
         "mechanism": "central",
         "clients": 500,

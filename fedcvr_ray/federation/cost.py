@@ -6,6 +6,7 @@ The constants were fitted on one core of the machine that docs/performance.md na
 import numpy as np
 
 from fedcvr_ray.algorithm.run import Run
+from fedcvr_ray.arrays import Doubles, Integers, spans
 from fedcvr_ray.strategies.traits import Use
 
 FLOPS = 9e10
@@ -27,10 +28,13 @@ CHECKPOINT_COPIES = 4
 SYNTHETIC_ROWS = "the synthetic rows that are drawn together"
 
 
-def round_seconds(run: Run, start: int, stop: int) -> float:
-    """One round's local training of a range of clients."""
-    settings, size = run.settings, run.model.size
-    clients = np.arange(start, stop, max(1, (stop - start) // SAMPLE))
+def round_seconds(run: Run, bounds: Integers) -> Doubles:
+    """One round's local training of each range of clients, judged by a sample of them."""
+    settings, size, counts = run.settings, run.model.size, np.diff(bounds)
+    sampled = np.minimum(counts, SAMPLE)
+    within, _ = spans(np.zeros_like(sampled), sampled)
+    strides = np.repeat(counts / sampled, sampled)
+    clients = np.repeat(bounds[:-1], sampled) + (within * strides).astype(np.int64)
     sizes = run.layout.sizes[clients]
     private = run.mechanism.private_steps(clients, sizes)
     per_step = size * SECONDS_PER_WEIGHT_STEP
@@ -47,8 +51,13 @@ def round_seconds(run: Run, start: int, stop: int) -> float:
     each *= max(1, run.traits.passes)
     if settings.rows_per_client:
         each += sizes * SECONDS_PER_SYNTHETIC_ROW
-    answering = run.schedule.rate * (1 - settings.client_dropout) * (stop - start)
-    return float(each.mean() * answering + SECONDS_PER_SHARD)
+    answering = run.schedule.rate * (1 - settings.client_dropout)
+    totals: Doubles = np.add.reduceat(each * strides, np.cumsum(sampled) - sampled)
+    return totals * answering + SECONDS_PER_SHARD
+
+
+def _whole_round_seconds(run: Run) -> float:
+    return float(round_seconds(run, np.array([0, run.layout.clients]))[0])
 
 
 def evaluation_seconds(run: Run) -> float:
@@ -61,7 +70,7 @@ def evaluation_seconds(run: Run) -> float:
     scored_rows = 0 if run.validating else rows / 4
     each_round = scored_rows * (run.model.row_flops / 3 / FLOPS + SECONDS_PER_SCORED_ROW)
     if run.strategy is None:
-        each_round += round_seconds(run, 0, run.layout.clients)
+        each_round += _whole_round_seconds(run)
     return SECONDS_PER_RUN + settings.rounds * each_round
 
 
@@ -70,7 +79,7 @@ def run_seconds(run: Run) -> float:
     if run.strategy is None:
         return evaluation_seconds(run)
     each_round = (
-        round_seconds(run, 0, run.layout.clients)
+        _whole_round_seconds(run)
         + SECONDS_PER_SHARD * len(run.layout.sites)
         + SECONDS_PER_SERVER_WEIGHT * run.model.size
     )

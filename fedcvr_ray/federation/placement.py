@@ -87,9 +87,8 @@ def _worthwhile_actors(shards: Sequence[PlacedShard], cores: float) -> int:
 def _whole_sites(run: Run) -> list[PlacedShard]:
     bounds = run.layout.bounds.tolist()
     shards = map(Shard, run.layout.sites, bounds, bounds[1:])
-    return [
-        PlacedShard(run, shard, round_seconds(run, shard.start, shard.stop)) for shard in shards
-    ]
+    seconds = round_seconds(run, run.layout.bounds).tolist()
+    return [PlacedShard(run, *pair) for pair in zip(shards, seconds, strict=True)]
 
 
 def _seconds(shards: Sequence[PlacedShard]) -> float:
