@@ -1,8 +1,8 @@
 """A small private run as a bare JAX script. Arguments: ROWS INPUTS.
 
-It trains a logistic regression for 100 full-batch rounds, with each row's gradient clipped, noise, and
-Adam on the server. It sorts the test rows' scores after each round. It keeps no clients apart and
-stores nothing, so it is a floor.
+It trains a logistic regression for 100 full-batch rounds, with each row's gradient clipped, noise,
+and Adam on the server. It sorts the test rows' scores after each round. It keeps no clients apart
+and stores nothing, so it is a floor.
 """
 
 import json

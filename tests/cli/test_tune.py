@@ -82,7 +82,11 @@ def test_the_folder_goes_on_with_its_study_and_shows_only_what_was_last_asked(ma
         ("--actors none", "auto, client"),
         ("--actors client --clients 4000", "--actors auto"),
         ("--cpus 0", "at least 1"),
-        ("--strategy scaffold --model mlp-512-512 --clients 1000000 --rows-per-client 5", "GB"),
+        (
+            "--strategy scaffold --local-steps 2 --model mlp-512-512 --clients 1000000 "
+            "--rows-per-client 5",
+            "GB",
+        ),
         ("missing.toml", "missing.toml"),
     ],
 )
