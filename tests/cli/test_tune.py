@@ -78,7 +78,7 @@ def test_the_folder_goes_on_with_its_study_and_shows_only_what_was_last_asked(ma
         ("--clients 5000", "4,125"),
         ("--clients 3", "5"),
         ("--holdout atlantis", "atlantis"),
-        ("--mechanism record --epsilon 1 --preprocessing site", "site"),
+        ("--mechanism record --epsilon 1 --preprocessing site --benchmark-data false", "site"),
         ("--actors none", "auto, client"),
         ("--actors client --clients 4000", "--actors auto"),
         ("--cpus 0", "at least 1"),

@@ -160,7 +160,7 @@ def test_a_run_without_one_model_is_refused(folder, runs, tmp_path, arm):
 def test_other_files_are_not_overwritten(folder, runs, tmp_path):
     run_id = runs.loc["private", "run_id"]
     with pytest.raises(InputError, match="is not an export"):
-        export_run(folder, run_id, folder / "runs")
+        export_run(folder, run_id, min((folder / "runs").glob("*.safetensors")))
     model, _ = export_run(folder, run_id, tmp_path)
     rows = str(folder.parent / "mine.csv")
     assert main(["predict", str(model), rows, "--out", rows]) == 2
