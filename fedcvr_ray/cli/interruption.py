@@ -46,7 +46,8 @@ def interruptible() -> Iterator[None]:
                 if number[0] in SIGNALS:
                     signalled.set()
                     _note_descendants()
-                    time.sleep(SECONDS_TO_UNWIND)
+                    # A scheduler's SIGTERM ends Ray too, which would soon end us with status 1.
+                    time.sleep(SECONDS_TO_UNWIND if number[0] == signal.SIGINT else 0)
                     _exit()
 
     reader, writer = socket.socketpair()

@@ -45,6 +45,7 @@ class Origin:
             run, weights = self.plan.planned(identity), single_weights(record)
             dataset = self.plan.planner.dataset(run.settings)
             trained = Describer().describe(dataset, run.settings, run.model, weights)
+            record = replace(record, description=trained.packed())
         code = user_module(module)
         if code is None and self.plan and identity:
             code = self.plan.study.sources.code("model", model_name(identity.settings))

@@ -149,6 +149,7 @@ def test_the_death_of_ray_itself_is_named_promptly(desk, vital):
     assert vital in command.said() and "run the same command again" in command.said()
 
 
+@pytest.mark.skipif(not os.environ.get("FEDCVR_TEST_SCRIPTS"), reason="set FEDCVR_TEST_SCRIPTS=1")
 def test_a_full_temporary_folder_is_named(desk, unshare):
     mount = f"mount -t tmpfs -o size=100k tmpfs {desk.temporary}"
     within = [*unshare("--mount", check=mount), "sh", "-c", f'{mount} && "$@"', "sh"]

@@ -10,7 +10,8 @@ import pytest
 
 from fedcvr_ray.datasets.loading import load_dataset
 
-RUNS = 750
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads memory through /proc")
+RUNS = 1000
 DRIVER = (
     "ray::(Driver|_Inner)"  # While it works, it has the name of the class that Tune wraps it in.
 )
@@ -33,6 +34,11 @@ def private_memory(process):
     return b"".join(pages)
 
 
+def peak_memory(process):
+    """The present size would depend on how far the actor is into a batch."""
+    return 1024 * int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0])
+
+
 def holds_any(process, rows):
     memory = private_memory(process)
     return any(row in memory for row in rows)
@@ -40,16 +46,16 @@ def holds_any(process, rows):
 
 @pytest.fixture(scope="module")
 def watched(new_desk):
-    """Each actor's memory after its first batch, and after 750 runs."""
+    """Each actor's peak memory after two batches, and after four."""
     desk = new_desk()
     # The runs beyond those keep the actors alive.
     seeds = ["--seed", *range(RUNS + 500), "--rounds", 2, "--local-epochs", 1]
     command = desk.tune(*seeds, "--cpus", 1, "--actors", 2, *desk.QUICK)
     sizes = []
-    for count in (100, RUNS):
+    for count in (400, RUNS):
         desk.wait(lambda count=count: len(desk.stored()) >= count, command)
         actors = [*desk.processes(DRIVER), *desk.processes("ray::WorkerActor")]
-        sizes.append({actor: actor.memory_info().rss for actor in actors})
+        sizes.append({actor: peak_memory(actor) for actor in actors})
     psutil.Process(command.pid).suspend()
     yield desk, sizes
     desk.clear()
@@ -63,7 +69,6 @@ def test_reused_actors_keep_their_memory_flat(watched):
     assert max(late[actor] - early[actor] for actor in early) < 15 * 2**20
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the actors' memory through /proc")
 def test_no_patient_row_reaches_the_driver(watched):
     desk, _ = watched
     sites = load_dataset("cardio5").sites

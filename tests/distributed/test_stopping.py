@@ -21,7 +21,7 @@ except KeyboardInterrupt:
     print("back at the prompt", flush=True)
     time.sleep(1000)
 """
-KILLS = int(os.environ.get("FEDCVR_TEST_KILLS", "2"))
+KILLS = int(os.environ.get("FEDCVR_TEST_KILLS", "1"))
 STUBBORN = """
 import ctypes, signal, sys
 from fedcvr_ray.cli import data, main

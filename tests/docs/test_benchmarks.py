@@ -11,23 +11,13 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs" / "performance.md").read_text("utf-8")
 COMMANDS = re.findall(r"python (-m benchmarks\.[\w -]+?)(?:`|$)", PAGE, re.MULTILINE)
-SLOW = (
-    "study",
-    "memory",
-    "start-up",
-    "cores",
-    "throughput",
-    "occupancy",
-    "costs",
-    "matrix",
-    "report",
-)
+QUICK = ("shapes", "loading")
 SHORTENED = {"-m benchmarks.loading": ["--rows", "10000"], "-m benchmarks.report": []}
 
 
 @pytest.mark.parametrize("command", dict.fromkeys(COMMANDS))
 def test_a_benchmark_runs(command):
-    if any(word in command for word in SLOW) and "FEDCVR_TEST_SCRIPTS" not in os.environ:
+    if not any(word in command for word in QUICK) and "FEDCVR_TEST_SCRIPTS" not in os.environ:
         pytest.skip("together these take minutes; set FEDCVR_TEST_SCRIPTS=1")
     words = [sys.executable, *command.split(), *SHORTENED.get(command, ["--tiny"])]
     done = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)

@@ -66,6 +66,7 @@ def assert_gives_the_metrics(model, frame, tested, row):
 )
 def test_a_runs_model_gives_its_metrics_also_after_saving(frame, more, tmp_path):
     results = fedcvr_ray.run(**given(frame), **more)
+    assert not results.model().privacy["nominal"]
     saved = results.model().save(tmp_path / "model.safetensors")
     assert saved.with_suffix(".card.md").read_text("utf-8") == results.model().card
     for model in (results.model(), fedcvr_ray.load_model(saved, more.get("model"))):
