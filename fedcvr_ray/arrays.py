@@ -50,24 +50,38 @@ class ClientRows:
 def joined(
     parts: Sequence[ClientRows], join: Callable[[list[Floats]], Floats] = np.concatenate
 ) -> ClientRows:
-    """The parts' clients, one after another. `join` joins their matrices, and may cache them."""
+    """The parts' clients, one after another. `join` joins their matrices, and may cache them.
+
+    Parts that share their matrices share them in the result too.
+    """
     if len(parts) == 1:
         return parts[0]
 
-    def shifted(arrays: list[Integers], lengths: list[int]) -> Integers:
-        offsets = np.cumsum(lengths) - lengths
+    def shifted(arrays: list[Integers], offsets: Any) -> Integers:
         return np.concatenate(arrays) + np.repeat(offsets, [len(array) for array in arrays])
 
-    bounds = [np.arange(len(p.index) + 1) if p.visits is None else p.visits for p in parts]
-    lengths = [len(part.index) for part in parts]
-    visits = np.append(shifted([each[:-1] for each in bounds], lengths), sum(lengths))
+    def before(lengths: list[int]) -> Integers:
+        return np.cumsum(lengths) - lengths
+
+    matrices = [(id(part.features), id(part.labels)) for part in parts]
+    distinct = dict(zip(matrices, parts, strict=True))
+    first_rows = dict(
+        zip(distinct, before([len(part.labels) for part in distinct.values()]), strict=True)
+    )
+    patients = lengths = [len(part.index) for part in parts]
+    visits = None
+    if any(part.visits is not None for part in parts):
+        bounds = [np.arange(len(p.index)) if p.visits is None else p.visits[:-1] for p in parts]
+        visits = np.append(shifted(bounds, before(lengths)), sum(lengths))
+        patients = [len(each) for each in bounds]
+    features, labels = zip(*((p.features, p.labels) for p in distinct.values()), strict=True)
     return ClientRows(
-        join([part.features for part in parts]),
-        join([part.labels for part in parts]),
-        shifted([part.index for part in parts], [len(part.labels) for part in parts]),
-        shifted([part.starts for part in parts], [len(each) - 1 for each in bounds]),
+        join(list(features)) if len(distinct) > 1 else features[0],
+        join(list(labels)) if len(distinct) > 1 else labels[0],
+        shifted([part.index for part in parts], [first_rows[each] for each in matrices]),
+        shifted([part.starts for part in parts], before(patients)),
         np.concatenate([part.sizes for part in parts]),
-        None if all(part.visits is None for part in parts) else visits,
+        visits,
     )
 
 

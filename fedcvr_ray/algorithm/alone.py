@@ -55,7 +55,7 @@ def train_alone(
         ),
         opening=None,
     )
-    server, block = Server(run), ClientBlock(run, 0, count, rows.of)
+    server, block = Server(run), ClientBlock([run], 0, count, rows.of)
     first = server.first_state()._replace(rounds_done=rounds[0] - 1)
     for result in rounds_in_process(server, block, first):
         assert isinstance(result, RoundResult), "The server is sent only zeros."

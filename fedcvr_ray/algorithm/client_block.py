@@ -1,13 +1,14 @@
-"""A range of one run's clients: their rows, their state, and the sums of their work."""
+"""A range of a stack's clients: their rows, their state, and the sums of their work."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedcvr_ray.algorithm.exact_sum import add_clients, add_training, add_updates
-from fedcvr_ray.algorithm.messages import SUM_UNIT, Counts, Reply, Request, Singles
+from fedcvr_ray.algorithm.messages import SUM_UNIT, Counts, Singles, StackReply, StackRequest
 from fedcvr_ray.algorithm.opening import opening_rows, opening_run
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.arrays import ClientRows, Doubles, Floats, Integers
@@ -17,6 +18,7 @@ from fedcvr_ray.strategies.clients import Clients
 from fedcvr_ray.strategies.state import Leaves, read_only
 from fedcvr_ray.strategies.traits import Use
 from fedcvr_ray.streams import derive_key
+from fedcvr_ray.training.plan import PrivateSteps
 
 CHUNK_BYTES = 512 * 1024
 """Updates are made and summed in chunks that stay in a core's own cache."""
@@ -32,125 +34,180 @@ def bounded(run: Run, rows: ClientRows) -> ClientRows:
     return replace(rows, weights=input_weights(rows, run.mechanism.input_bound))
 
 
-class Chunk:
+class Chunk(NamedTuple):
     """Clients who are trained in one call, and all about them that no round changes."""
 
-    def __init__(self, block: "ClientBlock", ids: Integers) -> None:
-        run, positions = block.run, ids - block.start
-        self.ids, self.sizes = read_only(ids), read_only(run.layout.sizes[ids])
-        self.rows = block.rows(positions)
-        adjacent = positions[-1] - positions[0] < len(ids)
-        self.place = slice(positions[0], positions[-1] + 1) if adjacent else positions
+    positions: Integers
+    """Their places in the block, which holds one run's clients after another's."""
+    runs: Integers
+    ids: Integers
+    sizes: Integers
+    steps: Integers
+    weights: Integers
+    factors: Doubles
+    """Each update's factor in the exact sum."""
+    rows: ClientRows
+    private: PrivateSteps | None
+
+    def part(self, at: Integers) -> "Chunk":
+        *arrays, _, _ = self
+        private = self.private and self.private.of(at)
+        return Chunk._make([*(read_only(each[at]) for each in arrays), self.rows.of(at), private])
+
+    @property
+    def place(self) -> slice | Integers:
         """Where their state lies in the block's."""
-        self.private = run.mechanism.private_steps(ids, self.sizes)
-        self.steps = read_only(
-            self.private.steps if self.private else run.plan.steps(self.rows.by_row().sizes)
-        )
-        self.weights = run.mechanism.weighting.of(self.sizes)
-        self.factors = self.weights / _unit_weight(run)
-        """Each update's factor in the exact sum."""
+        first, last = self.positions[0], self.positions[-1]
+        return slice(first, last + 1) if last - first < len(self.positions) else self.positions
 
 
 class ClientBlock:
-    """The clients `start` to `stop`. `state` is theirs from a checkpoint, if the run resumes."""
+    """The clients `start` to `stop` of each run of a stack.
+
+    `rows` has the first run's clients, then the second's. Only a lone run may have a `RowSource`,
+    or a `state` from a checkpoint.
+    """
 
     def __init__(
         self,
-        run: Run,
+        runs: Sequence[Run],
         start: int,
         stop: int,
         rows: ClientRows | RowSource,
         state: Leaves | None = None,
     ) -> None:
-        self.run, self.start, self.stop = run, start, stop
-        self.rows = rows.of if isinstance(rows, ClientRows) else rows
-        self._stored = isinstance(rows, ClientRows)
-        self._all_chunks: list[Chunk] = []
-        self.strategy, self.trainer = run.build_strategy(), run.model.trainer(run.plan)
+        self.runs, self.start, self.stop, self.rows = runs, start, stop, rows
+        self.run = run = runs[0]
+        """It stands for the stack in all that `stack_key` holds equal."""
+        self.strategy = run.build_strategy()
+        self.trainer = run.model.trainer(*(each.plan for each in runs))
         self.state = self._first_state(run.first_weights)
         for ours, saved in zip(self.state, state or (), strict=state is not None):
             ours[:] = saved
         self._chunk_size = max(1, CHUNK_BYTES // (4 * run.model.size))
+        if isinstance(rows, ClientRows):
+            self._everyone = self._chunk(np.arange(len(rows.sizes)), rows)
+        self._all_chunks: list[Chunk] = []
 
     def _first_state(self, weights: Callable[[], Floats]) -> Leaves:
         keeps = "client_init" in self.strategy.hooks
         return self.strategy.client_init(weights(), self.stop - self.start) if keeps else []
 
-    def for_round(self, request: Request) -> "ClientBlock":
+    def _chunk(self, positions: Integers, rows: ClientRows) -> Chunk:
+        """`positions` must hold the same clients of every run."""
+        runs, within = np.divmod(positions, self.stop - self.start)
+        ids = self.start + within
+        each = ids[: len(ids) // len(self.runs)]
+        by_run = [run.layout.sizes[each] for run in self.runs]
+        private = PrivateSteps.joined(
+            [run.mechanism.private_steps(each, n) for run, n in zip(self.runs, by_run, strict=True)]
+        )
+        sizes = np.concatenate(by_run)
+        steps = private.steps if private else self.run.plan.steps(rows.by_row().sizes)
+        weights = self.run.mechanism.weighting.of(sizes)
+        arrays = positions, runs, ids, sizes, steps, weights, weights / _unit_weight(self.run)
+        return Chunk._make([*map(read_only, arrays), rows, private])
+
+    def for_round(self, request: StackRequest) -> "ClientBlock":
         """This block or, in the opening round, the same clients with nothing but their labels."""
+        run, rows = self.run, self.rows
         if request.round_number == 0:
-            run, rows = self.run, self.rows
-            return ClientBlock(
-                opening_run(run), self.start, self.stop, lambda at: opening_rows(run, rows(at))
+            labels: ClientRows | RowSource = (
+                opening_rows(run, rows)
+                if isinstance(rows, ClientRows)
+                else lambda positions: opening_rows(run, rows(positions))
             )
-        if request.round_number == 1 and self.run.opening:  # The first weights are only known now.
-            self.state = self._first_state(lambda: request.weights)
+            return ClientBlock(list(map(opening_run, self.runs)), self.start, self.stop, labels)
+        if request.round_number == 1 and run.opening:  # The first weights are only known now.
+            self.state = self._first_state(lambda: request.weights[0])
         return self
 
-    def new_sums(self, request: Request) -> "Sums":
+    def new_sums(self, request: StackRequest) -> "Sums":
         return Sums(self, request.round_number)
 
-    def chunks(self, request: Request) -> Iterable[Chunk]:
+    def chunks(self, request: StackRequest) -> Iterable[Chunk]:
         """The block's clients among those asked, a few at a time."""
-        first, last = request.clients.searchsorted((self.start, self.stop))
-        asked, size = request.clients[first:last], self._chunk_size
-        chunks = (Chunk(self, asked[at : at + size]) for at in range(0, len(asked), size))
-        if not self._stored or len(asked) < self.stop - self.start:
-            return chunks
+        if request.asked is None and self._all_chunks:
+            return self._all_chunks
+        positions, size, rows = self._positions(request.asked), self._chunk_size, self.rows
+        parts = (positions[at : at + size] for at in range(0, len(positions), size))
+        if not isinstance(rows, ClientRows):
+            return (self._chunk(part, rows(part)) for part in parts)
+        if request.asked is not None:
+            return map(self._everyone.part, parts)
         # When everyone takes part, each round has the same chunks, so they are made once.
-        self._all_chunks = self._all_chunks or list(chunks)
+        self._all_chunks = list(map(self._everyone.part, parts))
         return self._all_chunks
 
-    def clients(self, chunk: Chunk, request: Request, sums: "Sums") -> Clients:
-        """What the strategy gets to work with."""
-        training = _Training(self, chunk, request.round_number, sums.counts)
-        return Clients(training, self.run.model.size, request.broadcast)
+    def _positions(self, asked: Integers | None) -> Integers:
+        count = self.stop - self.start
+        if asked is None:
+            return np.arange(len(self.runs) * count)
+        runs, ids = np.divmod(asked, self.run.layout.clients)
+        positions: Integers = runs * count + (ids - self.start)
+        return positions[(ids >= self.start) & (ids < self.stop)]
+
+    def training(self, chunk: Chunk, request: StackRequest, sums: "Sums") -> "Training":
+        return Training(self, chunk, request, sums.counts)
 
     def state_of(self, chunk: Chunk) -> Leaves:
         return [leaf[chunk.place] for leaf in self.state]
 
     def keep_state(self, chunk: Chunk, state: Leaves) -> None:
-        if not isinstance(chunk.place, slice):  # A slice gave views, which changed in place.
+        if state and not isinstance(chunk.place, slice):  # A slice's views changed in place.
             for leaf, own in zip(self.state, state, strict=True):
-                leaf[chunk.place] = own
+                leaf[chunk.positions] = own
 
     def personal_weights(self, weights: Floats) -> Floats:
         return self.strategy.personal(weights, self.state, self.stop - self.start)
 
 
-class _Training:
+class Training:
     """See `LocalTraining`. Under DP-SGD it holds a strategy to what the guarantee assumed."""
 
     def __init__(
-        self, block: ClientBlock, chunk: Chunk, round_number: int, counts: Doubles
+        self, block: ClientBlock, chunk: Chunk, request: StackRequest, counts: Doubles
     ) -> None:
-        self._block, self._counts, plan = block, counts, block.run.plan
-        self._rows, self._private = chunk.rows, chunk.private
+        self._block, self._chunk, self._counts, plan = block, chunk, counts, block.run.plan
+        self._broadcast = request.broadcast
         self.ids, self.sizes, self.steps = chunk.ids, chunk.sizes, chunk.steps
-        self.round, self.lr = round_number, plan.lr
+        self.round, self.lr = request.round_number, plan.lr
         self.optimizer, self.seed = plan.optimizer, plan.seed
         self._passes = 0
         self._losses: Doubles | None = None
 
+    def as_clients(self) -> Clients:
+        """What the strategy gets to work with."""
+        return Clients(self, self._block.run.model.size, self._broadcast)
+
     def train(
-        self, starts: Floats, linear: Floats | None, pulls: Doubles | None, lr: float | None
+        self,
+        starts: Floats,
+        linear: Floats | None = None,
+        pulls: Doubles | None = None,
+        lr: float | None = None,
+        by_run: bool = False,
     ) -> Floats:
-        private = self._private
+        """With `by_run`, `starts` has a row for each run of the stack."""
+        chunk, private = self._chunk, self._chunk.private
         if private and self._passes:
             if self._passes >= self._block.run.traits.passes:
                 raise self._untried("trains more often")
-            private = replace(private, key=derive_key(private.key, "pass", self._passes))
+            keys = tuple(derive_key(key, "pass", self._passes) for key in private.keys)
+            private = replace(private, keys=keys)
+        runs = chunk.runs if by_run else None
         results = self._block.trainer.train(
-            starts, self._rows, self.ids, self.round, linear, private, pulls, lr
+            starts, chunk.rows, self.ids, self.round, linear, private, pulls, lr, runs
         )
         self._passes, self._losses = self._passes + 1, results.losses
         add_training(
-            self._counts, self.sizes, results.losses, self.steps, results.seen, results.clipped
-        )
+            self._counts, chunk.runs, self.sizes, results.losses, self.steps, results.seen,
+            results.clipped,
+        )  # fmt: skip
         return results.updates
 
     def losses(self) -> Doubles:
-        if self._private and Use.LOSSES not in self._block.run.traits.uses:
+        if self._chunk.private and Use.LOSSES not in self._block.run.traits.uses:
             raise self._untried("reads the losses")
         if self._losses is None:
             raise ValueError("there are no losses until clients.train() has been called")
@@ -164,34 +221,34 @@ class Sums:
     """A block's reply to one request, as it is added up."""
 
     def __init__(self, block: ClientBlock, round_number: int) -> None:
-        self._round = round_number
-        self._block, size, hooks = block, block.run.model.size, block.strategy.hooks
-        self.counts = np.zeros(len(Counts._fields))
-        self._update, self._magnitude = np.zeros(size), 0.0
-        self._reweighted = np.zeros(size) if "reweight" in hooks else None
+        self._block, self._round = block, round_number
+        runs, size, hooks = len(block.runs), block.run.model.size, block.strategy.hooks
+        self.counts = np.zeros((runs, len(Counts._fields)))
+        self._updates, self._magnitudes = np.zeros((runs, size)), np.zeros(runs)
+        self._reweighted = np.zeros((1, size)) if "reweight" in hooks else None
         self._has_rule = "aggregate" in hooks
         self._singles: list[Singles] = []
 
-    def add(self, chunk: Chunk, sent: dict[str, Any], updates: Floats, clipped: int) -> None:
-        add_clients(self.counts, chunk.weights, clipped)
+    def add(
+        self, chunk: Chunk, sent: dict[str, Any], updates: Floats, clipped: NDArray[np.bool_]
+    ) -> None:
+        add_clients(self.counts, chunk.runs, chunk.weights, clipped)
         if not self._has_rule:
-            self._magnitude += add_updates(self._update, updates, chunk.factors)
+            add_updates(self._updates, self._magnitudes, chunk.runs, updates, chunk.factors)
         if self._reweighted is not None:
             second = self._block.strategy.reweight(chunk.weights.astype(float), chunk.steps)
-            add_updates(self._reweighted, updates, second / _unit_weight(self._block.run))
+            factors = read_only(second / _unit_weight(self._block.run))
+            add_updates(self._reweighted, np.zeros(1), chunk.runs, updates, factors)
         if sent.keys() != set(self._block.run.traits.sends):
             raise _untried(self._block, self._round, "sends other values")
         if self._has_rule or sent:
             own = updates if self._has_rule else None
             self._singles.append(Singles(chunk.ids, own, sent))
 
-    def reply(self) -> Reply:
-        return Reply(
-            update=self._update,
-            reweighted=0.0 if self._reweighted is None else self._reweighted,
-            magnitude=self._magnitude,
-            counts=self.counts,
-            singles=tuple(self._singles),
+    def reply(self) -> StackReply:
+        reweighted = 0.0 if self._reweighted is None else self._reweighted[0]
+        return StackReply(
+            self._updates, self._magnitudes, self.counts, reweighted, tuple(self._singles)
         )
 
 

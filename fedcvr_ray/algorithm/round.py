@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedcvr_ray.algorithm.messages import Reply, Request
+from fedcvr_ray.algorithm.messages import Reply, Request, StackReply, StackRequest
 from fedcvr_ray.algorithm.opening import mean_label, opening_run
 from fedcvr_ray.algorithm.server import Diverged, RoundResult, Server, ServerState
 
@@ -24,7 +24,7 @@ def server_round(server: Server, state: ServerState) -> OpenRound:
     cohort = run.schedule.cohort(number)
     broadcast = strategy.broadcast(state.strategy_state)
 
-    reply = yield Request(run.run_id, number, state.weights, cohort.clients, state.clip, broadcast)
+    reply = yield Request(number, state.weights, cohort.clients, state.clip, broadcast)
 
     mean = server.aggregate(reply, cohort, number, state.clip)  # a release, or a strategy's rule
     strategy_state = server.receive(reply, cohort, state.strategy_state)
@@ -33,16 +33,19 @@ def server_round(server: Server, state: ServerState) -> OpenRound:
     return server.conclude(state, cohort, reply, mean, weights, strategy_state)
 
 
-def client_round(block: "ClientBlock", request: Request) -> Reply:
+def client_round(block: "ClientBlock", request: StackRequest) -> StackReply:
     """What the clients of one block do with a request, a few at a time."""
     block = block.for_round(request)
     strategy, mechanism, sums = block.strategy, block.run.mechanism, block.new_sums(request)
     for chunk in block.chunks(request):
-        clients, state = block.clients(chunk, request, sums), block.state_of(chunk)
-        updates = strategy.client_step(clients, request.weights, state)
-        clipped = mechanism.protect(
-            updates, chunk.ids, chunk.sizes, request.round_number, request.clip
-        )
+        training, state = block.training(chunk, request, sums), block.state_of(chunk)
+        clients = training.as_clients()
+        if "client_step" in strategy.hooks:
+            updates = strategy.client_step(clients, request.weights[0], state)
+        else:  # The plain step serves all the runs of a stack at once.
+            updates = training.train(request.weights, by_run=True)
+        clips = request.clips[chunk.runs]
+        clipped = mechanism.protect(updates, chunk.ids, chunk.sizes, request.round_number, clips)
         sums.add(chunk, clients.sent, updates, clipped)
         strategy.client_finish(clients, updates, state)
         block.keep_state(chunk, state)
@@ -80,7 +83,8 @@ def rounds_in_process(
     while state.rounds_done < server.run.settings.rounds:
         with np.errstate(all="ignore"):  # An overflow shows as a diverged run.
             open_round = start_round(server, state)
-            result = finish(open_round, client_round(block, next(open_round)))
+            request = StackRequest.of([next(open_round)], server.run.layout.clients)
+            result = finish(open_round, *client_round(block, request).of_each_run())
         yield result
         if isinstance(result, Diverged):
             return

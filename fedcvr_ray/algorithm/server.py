@@ -65,7 +65,7 @@ class Server:
 
     def aggregate(self, reply: Reply, cohort: Cohort, round_number: int, clip: float) -> Release:
         """The round's update. It is NaN where the sum could not be made."""
-        run, counts = self.run, Counts._make(reply.counts.tolist())
+        run, counts = self.run, reply.counts
         if "aggregate" in self.strategy.hooks and reply.singles:
             # A mechanism that allows a rule has noised each update already, and adds nothing here.
             weights, sent = self._weights(cohort), self._sent(reply)
@@ -84,11 +84,11 @@ class Server:
 
     def receive(self, reply: Reply, cohort: Cohort, strategy_state: Any) -> Any:
         run, counts = self.run, reply.counts
-        if "receive" not in self.strategy.hooks or not Counts._make(counts).clients:
+        if "receive" not in self.strategy.hooks or not counts.clients:
             return strategy_state
         second = "reweight" in self.strategy.hooks
         replies = Replies(
-            weight=Counts._make(counts).weight,
+            weight=counts.weight,
             total_weight=run.mechanism.weighting.total,
             client_lr=run.plan.lr,
             reweighted=np.multiply(reply.reweighted, SUM_UNIT * run.mechanism.expected_weight)
@@ -124,7 +124,7 @@ class Server:
         number, snr = state.rounds_done + 1, state.snr
         if not np.abs(weights).max() < LARGEST_WEIGHT:
             return Diverged(number)
-        row = self._diagnostics(Counts._make(reply.counts.tolist()), cohort.asked, mean.update)
+        row = self._diagnostics(reply.counts, cohort.asked, mean.update)
         if snr is not None:
             ratios, snr = measure_snr(snr, mean, self.run.settings.beta1, number)
             row |= ratios

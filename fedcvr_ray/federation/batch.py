@@ -1,19 +1,20 @@
 """Takes several runs through their rounds side by side, so that one call carries many."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from fedcvr_ray.algorithm.messages import Failure, Reply, attempt
+from fedcvr_ray.algorithm.messages import Failure, Reply, Request, StackReply, StackRequest, attempt
 from fedcvr_ray.algorithm.round import OpenRound, finish, start_round
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.algorithm.server import Diverged, Server, ServerState
 from fedcvr_ray.arrays import Floats, Table, stacked
 from fedcvr_ray.federation.checkpoint import Checkpoint, Saved, restore, save
 from fedcvr_ray.federation.cost import run_seconds
+from fedcvr_ray.federation.placement import stacks_of
 from fedcvr_ray.federation.records import baseline_record, failed_record, federated_record
 from fedcvr_ray.federation.worker_group import WorkerGroup
 from fedcvr_ray.results.record import RunRecord
@@ -22,6 +23,7 @@ from fedcvr_ray.strategies.traits import Use
 
 UNSCORED_BYTES = 4 * 1024 * 1024
 """Weights wait to be scored, many rounds at a time, until they take this much memory."""
+_NOBODY = np.empty(0, np.int64)
 
 
 @dataclass
@@ -62,9 +64,13 @@ class RunBatch:
         for run in workers.runs:
             if run.strategy and (failure := attempt(self._begin, run, saved or {}, client_states)):
                 self.records.append(failed_record(run, failure))
-        for run_id, failure in workers.open(client_states).items():
-            if run_id in self.active:
-                self.records.append(failed_record(self.active.pop(run_id).run, failure))
+        done = {run_id: progress.state.rounds_done for run_id, progress in self.active.items()}
+        stacks = stacks_of([each.run for each in self.active.values()], done, workers.pool.cores)
+        self._stacks = {own[0].run_id: [self.active[run.run_id] for run in own] for own in stacks}
+        for stack_id, failure in workers.open(stacks, client_states).items():
+            for progress in self._stacks.pop(stack_id):
+                del self.active[progress.run.run_id]
+                self.records.append(failed_record(progress.run, failure))
 
     def _begin(
         self, run: Run, saved: Mapping[str, Saved], client_states: dict[str, Leaves]
@@ -103,27 +109,32 @@ class RunBatch:
         return records
 
     def _rounds(self, working: list[Progress], deadline: float) -> None:
-        """A run starts its next round as soon as its last is in, whatever the others are doing."""
-        for progress in working:
-            self._ask(progress)
-        for run_id, reply in self.workers.replies():
-            progress = self.active[run_id]
-            self._step(progress, reply)
+        """A stack starts its next round as soon as its last is in, whatever the others do."""
+        for stack_id in self._stacks:
+            self._ask(stack_id)
+        for stack_id, answer in self.workers.replies():
+            self._step_stack(self._stacks[stack_id], answer)
             if time.perf_counter() < deadline:
-                self._ask(progress)
+                self._ask(stack_id)
             if self._unscored_bytes > UNSCORED_BYTES:
                 self._start_scoring(working)
 
-    def _ask(self, progress: Progress) -> None:
-        if progress.ended:
-            return
-        progress.open_round = start_round(progress.server, progress.state)
-        request = attempt(progress.open_round.__next__)
-        if isinstance(request, Failure):
-            progress.stopped = request
-        else:
-            progress.uncharged += progress.cost
-            self.workers.ask(request)
+    def _ask(self, stack_id: str) -> None:
+        stack = self._stacks[stack_id]
+        requests = list(map(_next_request, stack))
+        if going := next(filter(None, requests), None):
+            # A run that has stopped keeps its row in the stack, and asks nobody.
+            idle = going._replace(clients=_NOBODY)
+            rows = [request or idle for request in requests]
+            self.workers.ask(stack_id, StackRequest.of(rows, stack[0].run.layout.clients))
+
+    def _step_stack(self, stack: list[Progress], answer: StackReply | Failure) -> None:
+        replies: Iterable[Reply | Failure] = (
+            [answer] * len(stack) if isinstance(answer, Failure) else answer.of_each_run()
+        )
+        for progress, reply in zip(stack, replies, strict=True):
+            if not progress.stopped:
+                self._step(progress, reply)
 
     def _step(self, progress: Progress, reply: Reply | Failure) -> None:
         if isinstance(reply, Failure):
@@ -214,6 +225,18 @@ class RunBatch:
                 if point := save(_checkpoint(progress, client_state)):
                     saved[run_id] = point
         return saved
+
+
+def _next_request(progress: Progress) -> Request | None:
+    if progress.ended:
+        return None
+    progress.open_round = start_round(progress.server, progress.state)
+    request = attempt(progress.open_round.__next__)
+    if isinstance(request, Failure):
+        progress.stopped = request
+        return None
+    progress.uncharged += progress.cost
+    return request
 
 
 def _charge(runs: list[Progress], seconds: float) -> None:

@@ -1,64 +1,67 @@
 """An institution: it holds rows, and does the clients' half of each round for them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial, reduce
 
 import numpy as np
 
 from fedcvr_ray.algorithm.client_block import ClientBlock, RowSource, bounded
-from fedcvr_ray.algorithm.messages import Failure, Reply, Request, attempt
+from fedcvr_ray.algorithm.messages import Failure, StackReply, StackRequest, attempt
 from fedcvr_ray.algorithm.round import client_round
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.arrays import ClientRows, Floats, Integers, Table, joined
 from fedcvr_ray.datasets.clients.site_clients import SiteClients
 from fedcvr_ray.datasets.schema import Schema
 from fedcvr_ray.datasets.sites import Site
-from fedcvr_ray.federation.placement import Shard
+from fedcvr_ray.federation.placement import Shard, Stack
 from fedcvr_ray.strategies.state import Leaves
 
 SMALL_SITE_BYTES = 4 * 2**20
 """Sites below this are copied into one block of rows, so that one call trains them all."""
 
-Assignment = tuple[Run, Shard, Leaves | None]
-"""A shard of a run, with its clients' state if the run resumes from a checkpoint."""
+Assignment = tuple[Stack, Shard, Leaves | None]
+"""A shard of a stack, with its clients' state if it resumes from a checkpoint."""
 
 
 class Institution:
-    """Serves shards of several runs at once, in an actor or in the caller's own process."""
+    """Serves shards of several stacks at once, in an actor or in the caller's own process."""
 
     def open(
         self, assignments: Sequence[Assignment], schema: Schema, *sites: Site
     ) -> dict[str, Failure]:
-        """Replaces the runs that it serves. Returns those that could not start."""
+        """Replaces the stacks that it serves. Returns those that could not start."""
         self.schema, self.sites = schema, {site.name: site for site in sites}
         self.blocks: dict[str, list[ClientBlock]] = {}
         self.site_clients: dict[str, list[tuple[Shard, SiteClients]]] = defaultdict(list)
         self._matrices: dict[tuple[int, ...], tuple[list[Floats], Floats]] = {}
-        by_run = defaultdict(list)
+        by_stack = defaultdict(list)
         for assignment in sorted(assignments, key=lambda each: each[1].start):
-            by_run[assignment[0].run_id].append(assignment)
-        started = {run_id: attempt(self._start, own) for run_id, own in by_run.items()}
+            by_stack[assignment[0][0].run_id].append(assignment)
+        started = {stack_id: attempt(self._start, own) for stack_id, own in by_stack.items()}
         self._matrices = {}
-        return {run_id: failure for run_id, failure in started.items() if failure}
+        return {stack_id: failure for stack_id, failure in started.items() if failure}
 
     def _start(self, assignments: list[Assignment]) -> None:
-        run = assignments[0][0]
-        self.blocks[run.run_id] = []
+        stack = assignments[0][0]
+        first = stack[0]
+        self.blocks[first.run_id] = []
         for group in self._neighbours(assignments):
             shards = [shard for _, shard, _ in group]
             start, stop = shards[0].start, shards[-1].stop
-            sources = [self._site_clients(run, shard) for shard in shards]
             rows: ClientRows | RowSource
-            if run.settings.rows_per_client:
-                rows = partial(_drawn, run, sources[0], start)
+            if first.settings.rows_per_client:
+                rows = partial(_drawn, first, self._site_clients(first, shards[0]), start)
             else:
-                pairs = zip(sources, shards, strict=True)
-                parts = [own.rows(np.arange(shard.start, shard.stop)) for own, shard in pairs]
-                rows = bounded(run, joined(parts, self._join))
+                parts = [
+                    self._site_clients(run, shard).rows(np.arange(shard.start, shard.stop))
+                    for run in stack
+                    for shard in shards
+                ]
+                rows = bounded(first, joined(parts, self._join))
             saved = [state for *_, state in group if state is not None]
             state = [np.concatenate(parts) for parts in zip(*saved, strict=True)] if saved else None
-            self.blocks[run.run_id].append(ClientBlock(run, start, stop, rows, state))
+            self.blocks[first.run_id].append(ClientBlock(stack, start, stop, rows, state))
 
     def _site_clients(self, run: Run, shard: Shard) -> SiteClients:
         site = self.sites[shard.site]
@@ -81,8 +84,8 @@ class Institution:
         yield group
 
     def _is_small(self, assignment: Assignment) -> bool:
-        run, shard, _ = assignment
-        stored = not run.settings.rows_per_client
+        stack, shard, _ = assignment
+        stored = not stack[0].settings.rows_per_client
         return stored and self.sites[shard.site].features.nbytes < SMALL_SITE_BYTES
 
     def _join(self, parts: list[Floats]) -> Floats:
@@ -92,13 +95,13 @@ class Institution:
             self._matrices[key] = parts, np.concatenate(parts)
         return self._matrices[key][1]
 
-    def train(self, requests: Sequence[Request]) -> list[Reply | Failure]:
+    def train(self, requests: Mapping[str, StackRequest]) -> dict[str, StackReply | Failure]:
         with np.errstate(all="ignore"):  # An overflow shows as a diverged run.
-            return [attempt(self._answer, request) for request in requests]
+            return {name: attempt(self._answer, name, each) for name, each in requests.items()}
 
-    def _answer(self, request: Request) -> Reply:
-        blocks = self.blocks[request.run_id]
-        return reduce(Reply.merged, (client_round(block, request) for block in blocks))
+    def _answer(self, stack_id: str, request: StackRequest) -> StackReply:
+        blocks = self.blocks[stack_id]
+        return reduce(StackReply.merged, (client_round(block, request) for block in blocks))
 
     def client_state(self, run_id: str) -> list[tuple[int, Leaves]]:
         """Returns each block's first client and its clients' state."""

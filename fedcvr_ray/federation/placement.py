@@ -2,14 +2,16 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from fedcvr_ray.algorithm.run import Run
-from fedcvr_ray.arrays import Integers
+from fedcvr_ray.algorithm.stack import stack_key
 from fedcvr_ray.federation.cost import evaluation_seconds, round_seconds, run_seconds
 
 Actors = Literal["auto", "client"] | int
+Stack = Sequence[Run]
+"""Runs with one `stack_key`. The first one's id is the stack's."""
 
 
 class Shard(NamedTuple):
@@ -19,13 +21,9 @@ class Shard(NamedTuple):
     start: int
     stop: int
 
-    def among(self, clients: Integers) -> Integers:
-        """Returns those of the sorted clients that belong to this shard."""
-        return clients[clients.searchsorted(self.start) : clients.searchsorted(self.stop)]
-
 
 class PlacedShard(NamedTuple):
-    run: Run
+    stack: Stack
     shard: Shard
     seconds: float
     """The estimated time of one round."""
@@ -38,6 +36,26 @@ MOST_SITES_WITH_OWN_ACTORS = 8
 """More sites than this share one actor for each core, since every actor is a process."""
 SECONDS_WORTH_AN_ACTOR = 0.5
 """A further actor must save more time than it takes to start."""
+MOST_RUNS_IN_A_STACK = 32
+STACK_ROUND_SECONDS = 0.01
+"""A stack whose round takes this long gains nothing from further runs."""
+STACKS_FOR_A_CORE = 3
+"""With several cores, the institutions need some stacks to train while the driver steps others."""
+
+
+def stacks_of(runs: Sequence[Run], rounds_done: Mapping[str, int], cores: int) -> list[Stack]:
+    """Groups the runs that can go through their further rounds in step."""
+    alike = defaultdict(list)
+    for run in runs:
+        alike[stack_key(run), rounds_done[run.run_id]].append(run)
+    fair = len(runs) if cores == 1 else len(runs) // (STACKS_FOR_A_CORE * cores)
+    stacks: list[Stack] = []
+    for members in alike.values():
+        each = run_seconds(members[0]) / members[0].settings.rounds
+        most = max(1, min(MOST_RUNS_IN_A_STACK, fair, math.ceil(STACK_ROUND_SECONDS / each)))
+        count = math.ceil(len(members) / most)
+        stacks += [members[first::count] for first in range(count)]
+    return stacks
 
 
 def institution_count(runs: Sequence[Run], actors: Actors, cores: int) -> int:
@@ -55,11 +73,11 @@ def evaluation_worker_count(runs: Sequence[Run], cores: int) -> int:
     return max(1, math.floor(cores * share + 0.5))
 
 
-def place(runs: Sequence[Run], actors: Actors, cores: int, most_actors: int) -> Placement:
-    """Spreads the runs' clients over institution actors. `most_actors` limits only "auto"."""
+def place(stacks: Sequence[Stack], actors: Actors, cores: int, most_actors: int) -> Placement:
+    """Spreads the stacks' clients over institution actors. `most_actors` limits only "auto"."""
     by_site = defaultdict(list)
-    for run in runs:
-        for placed in _whole_sites(run):
+    for stack in stacks:
+        for placed in _whole_sites(stack):
             by_site[placed.shard.site].append(placed)
     shards = [placed for own in by_site.values() for placed in own]
     if actors == "client":
@@ -72,7 +90,7 @@ def place(runs: Sequence[Run], actors: Actors, cores: int, most_actors: int) -> 
             spare -= count - 1
             placement |= {f"{site} {i}": part for i, part in enumerate(_cut(own, count))}
     else:
-        count = institution_count(runs, actors, cores)
+        count = institution_count([stack[0] for stack in stacks], actors, cores)
         if actors == "auto":
             count = min(_worthwhile_actors(shards, cores), most_actors)
         placement = {f"shared #{i}": part for i, part in enumerate(_cut(shards, count))}
@@ -80,15 +98,16 @@ def place(runs: Sequence[Run], actors: Actors, cores: int, most_actors: int) -> 
 
 
 def _worthwhile_actors(shards: Sequence[PlacedShard], cores: float) -> int:
-    work = sum(seconds * run.settings.rounds for run, _, seconds in shards)
+    work = sum(seconds * stack[0].settings.rounds for stack, _, seconds in shards)
     return math.ceil(min(cores, work / SECONDS_WORTH_AN_ACTOR))
 
 
-def _whole_sites(run: Run) -> list[PlacedShard]:
+def _whole_sites(stack: Stack) -> list[PlacedShard]:
+    run = stack[0]
     bounds = run.layout.bounds.tolist()
     shards = map(Shard, run.layout.sites, bounds, bounds[1:])
-    seconds = round_seconds(run, run.layout.bounds).tolist()
-    return [PlacedShard(run, *pair) for pair in zip(shards, seconds, strict=True)]
+    seconds = (len(stack) * round_seconds(run, run.layout.bounds)).tolist()
+    return [PlacedShard(stack, *pair) for pair in zip(shards, seconds, strict=True)]
 
 
 def _seconds(shards: Sequence[PlacedShard]) -> float:
@@ -97,10 +116,11 @@ def _seconds(shards: Sequence[PlacedShard]) -> float:
 
 def _one_per_client(shards: Sequence[PlacedShard]) -> Placement:
     placement = defaultdict(list)
-    for run, (site, start, stop), seconds in shards:
+    for stack, (site, start, stop), seconds in shards:
         for client in range(start, stop):
             shard = Shard(site, client, client + 1)
-            placement[f"client {client}"].append(PlacedShard(run, shard, seconds / (stop - start)))
+            each = seconds / (stop - start)
+            placement[f"client {client}"].append(PlacedShard(stack, shard, each))
     return placement
 
 
@@ -108,14 +128,14 @@ def _cut(shards: Sequence[PlacedShard], count: int) -> list[list[PlacedShard]]:
     """Divides the clients, in their order, into parts that take about equal time."""
     parts: list[list[PlacedShard]] = [[] for _ in range(count)]
     share, position = _seconds(shards) / count, 0.0
-    for run, (site, start, stop), seconds in shards:
+    for stack, (site, start, stop), seconds in shards:
         each, first = seconds / (stop - start), start
         while first < stop:
             # A client belongs to the part in which its middle lies.
             part = min(count - 1, int((position + (first - start + 0.5) * each) / share))
             end = start + round(((part + 1) * share - position) / each)
             end = stop if part == count - 1 else min(stop, max(first + 1, end))
-            parts[part].append(PlacedShard(run, Shard(site, first, end), each * (end - first)))
+            parts[part].append(PlacedShard(stack, Shard(site, first, end), each * (end - first)))
             first = end
         position += seconds
     return [part for part in parts if part]

@@ -1,4 +1,4 @@
-"""A driver's calls to the workers of a batch of runs. One call carries many runs."""
+"""A driver's calls to the workers of a batch of runs. One call carries many stacks."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from fedcvr_ray.algorithm.messages import Failure, Reply, Request
+from fedcvr_ray.algorithm.messages import Failure, StackReply, StackRequest
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.arrays import Floats, Table, stacked
-from fedcvr_ray.federation.placement import Actors, evaluation_worker_count, place
+from fedcvr_ray.federation.placement import Actors, Stack, evaluation_worker_count, place
 from fedcvr_ray.federation.workers import (
     DataHandle,
     Future,
@@ -31,14 +31,15 @@ else:
     Institution = LazyClass("fedcvr_ray.federation.institution", "Institution")
 
 Value = TypeVar("Value")
+Answer = StackReply | Failure
 
 
 class WorkerGroup:
-    """The institutions and evaluation workers of a batch. Callers name runs, not workers.
+    """The institutions and evaluation workers of a batch. Callers name runs and stacks.
 
-    Runs do not wait for each other. Whenever a core is free, the idle institution with the most
+    Stacks do not wait for each other. Whenever a core is free, the idle institution with the most
     work waiting gets all of it in one call. So small sites are called seldom, and the institutions
-    train some runs while the driver steps others.
+    train some stacks while the driver steps others.
     """
 
     def __init__(
@@ -50,22 +51,15 @@ class WorkerGroup:
         most_actors: int = 1,
     ) -> None:
         self.pool, self.runs, self.data = pool, runs, data
-        federated = [run for run in runs if run.strategy]
-        self.placement = place(federated, actors, pool.cores, most_actors) if federated else {}
+        self._actors, self._most_actors = actors, most_actors
         count = evaluation_worker_count(runs, pool.cores)
         self._evaluated_by = {run.run_id: f"evaluation #{i % count}" for i, run in enumerate(runs)}
         self._trained_by: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-        """For each run, its institutions and the seconds that each spends on a round of it."""
-        for name, shards in self.placement.items():
-            for run, _, seconds in shards:
-                self._trained_by[run.run_id][name] += seconds
-        # One call more than the cores keeps them busy while the driver steps other runs. With a
-        # single run, it would only slow the calls that the round is waiting for.
-        self._most_calls = pool.cores + (pool.cores > 1 and len(federated) > 1)
-        self._waiting: dict[str, list[Request]] = defaultdict(list)
+        """For each stack, its institutions and the seconds that each spends on a round of it."""
+        self._waiting: dict[str, dict[str, StackRequest]] = defaultdict(dict)
         self._waiting_seconds: dict[str, float] = defaultdict(float)
-        self._running: dict[Future[list[Reply | Failure]], tuple[str, list[Request]]] = {}
-        self._replies: dict[str, list[Reply | Failure]] = defaultdict(list)
+        self._running: dict[Future[dict[str, Answer]], str] = {}
+        self._replies: dict[str, list[Answer]] = defaultdict(list)
 
     def _institution(self, name: str) -> "WorkerHandle[Institution]":
         return WorkerHandle(self.pool, name)
@@ -73,8 +67,21 @@ class WorkerGroup:
     def _evaluation_worker(self, name: str) -> "WorkerHandle[EvaluationWorker]":
         return WorkerHandle(self.pool, name)
 
-    def open(self, client_states: Mapping[str, Leaves]) -> dict[str, Failure]:
-        """Hands out the runs, with the clients' state of those that resume. Returns failures."""
+    def open(
+        self, stacks: Sequence[Stack], client_states: Mapping[str, Leaves]
+    ) -> dict[str, Failure]:
+        """Hands out the runs, with the clients' state of those that resume.
+
+        Returns the stacks that could not start.
+        """
+        cores = self.pool.cores
+        self.placement = place(stacks, self._actors, cores, self._most_actors) if stacks else {}
+        for name, shards in self.placement.items():
+            for stack, _, seconds in shards:
+                self._trained_by[stack[0].run_id][name] += seconds
+        # One call more than the cores keeps them busy while the driver steps other stacks. With a
+        # single stack, it would only slow the calls that the round is waiting for.
+        self._most_calls = cores + (cores > 1 and len(stacks) > 1)
         evaluated = self._by_evaluation_worker({run.run_id: run for run in self.runs})
         self.pool.start(
             dict.fromkeys(self.placement, Institution) | dict.fromkeys(evaluated, EvaluationWorker)
@@ -94,45 +101,42 @@ class WorkerGroup:
         self, name: str, client_states: Mapping[str, Leaves]
     ) -> Future[dict[str, Failure]]:
         assignments = [
-            (run, shard, [leaf[shard.start : shard.stop] for leaf in client_states[run.run_id]])
-            if run.run_id in client_states
-            else (run, shard, None)
-            for run, shard, _ in self.placement[name]
+            (stack, shard, saved and [leaf[shard.start : shard.stop] for leaf in saved])
+            for stack, shard, _ in self.placement[name]
+            for saved in [client_states.get(stack[0].run_id)]
         ]
         sites = [self.data.sites[site] for site in {shard.site for _, shard, _ in assignments}]
         schema = self.data.description.schema
         return self._institution(name).submit(Institution.open, assignments, schema, *sites)
 
-    def ask(self, request: Request) -> None:
-        """Queues one round of a run. Its reply comes from `replies`."""
-        for name, seconds in self._trained_by[request.run_id].items():
-            self._waiting[name].append(request)
+    def ask(self, stack_id: str, request: StackRequest) -> None:
+        """Queues one round of a stack. Its reply comes from `replies`."""
+        for name, seconds in self._trained_by[stack_id].items():
+            self._waiting[name][stack_id] = request
             self._waiting_seconds[name] += seconds
 
-    def replies(self) -> Iterator[tuple[str, Reply | Failure]]:
-        """Yields each run's merged reply until none is owed. The caller may ask meanwhile."""
+    def replies(self) -> Iterator[tuple[str, Answer]]:
+        """Yields each stack's merged reply until none is owed. The caller may ask meanwhile."""
         while self._fill_cores():
             future = self.pool.first_done(list(self._running))
-            _, requests = self._running.pop(future)
-            for request, reply in zip(requests, future.result(), strict=True):
-                earlier = self._replies[request.run_id]
-                if len(earlier) + 1 < len(self._trained_by[request.run_id]):
+            del self._running[future]
+            for stack_id, reply in future.result().items():
+                earlier = self._replies[stack_id]
+                if len(earlier) + 1 < len(self._trained_by[stack_id]):
                     earlier.append(reply)
                 else:
-                    yield request.run_id, _merged(reply, self._replies.pop(request.run_id))
+                    yield stack_id, _merged(reply, self._replies.pop(stack_id))
 
     def _fill_cores(self) -> bool:
         """Sends waiting requests to idle institutions. Returns whether any call is under way."""
         while len(self._running) < self._most_calls:
-            busy = [name for name, _ in self._running.values()]
-            idle = [name for name in self._waiting if name not in busy]
+            idle = [name for name in self._waiting if name not in self._running.values()]
             if not idle:
                 break
             name = max(idle, key=self._waiting_seconds.__getitem__)
             del self._waiting_seconds[name]
-            requests = self._waiting.pop(name)
-            future = self._institution(name).submit(Institution.train, requests)
-            self._running[future] = name, requests
+            future = self._institution(name).submit(Institution.train, self._waiting.pop(name))
+            self._running[future] = name
         return bool(self._running)
 
     def client_state(self, run_id: str) -> Leaves:
@@ -207,10 +211,10 @@ class WorkerGroup:
         return shares
 
 
-def _merged(total: Reply | Failure, others: list[Reply | Failure]) -> Reply | Failure:
+def _merged(total: Answer, others: list[Answer]) -> Answer:
     for reply in others:
-        if isinstance(total, Reply):
-            total = total.merged(reply) if isinstance(reply, Reply) else reply
+        if isinstance(total, StackReply):
+            total = total.merged(reply) if isinstance(reply, StackReply) else reply
     return total
 
 

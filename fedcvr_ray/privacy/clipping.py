@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedcvr_ray.arrays import ClientRows, Doubles, Floats, Integers
 from fedcvr_ray.compiled import jit
@@ -22,12 +23,12 @@ def _norm(row: Floats) -> float:
 
 
 @jit
-def clip_updates(rows: Floats, clips: Doubles) -> int:
+def clip_updates(rows: Floats, clips: Doubles) -> NDArray[np.bool_]:
     """Scales each row down to its own clip in place, and zeroes any that is not finite.
 
-    Returns how many were scaled.
+    Returns which were scaled.
     """
-    clipped = 0
+    clipped = np.zeros(len(rows), np.bool_)
     size = rows.shape[1]
     for k in range(rows.shape[0]):
         row, clip = rows[k], clips[k]
@@ -35,7 +36,7 @@ def clip_updates(rows: Floats, clips: Doubles) -> int:
         if not np.isfinite(norm):
             row[:] = 0
         elif norm > clip:
-            clipped += 1
+            clipped[k] = True
             factor = _MARGIN * clip / norm
             if factor > 1e-30 and clip > 1e-30:
                 narrow = np.float32(factor)

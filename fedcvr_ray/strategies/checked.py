@@ -56,8 +56,6 @@ class CheckedStrategy:
 
     def client_step(self, clients: Clients, weights: Floats, state: Leaves) -> Floats:
         """Returns updates that the caller may change, and moves `state` on in place."""
-        if "client_step" not in self.hooks:  # The plain step needs no checking.
-            return clients.train(weights)
         answer = self.call("client_step", clients, read_only(weights), self._as_given(state))
         shape = len(clients), len(weights)
         if not _is_pair(answer, shape):

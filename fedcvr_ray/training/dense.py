@@ -98,10 +98,10 @@ class DenseModel:
 
         return logits(dense_program(self.widths), weights, features)
 
-    def trainer(self, plan: LocalPlan) -> Trainer:
+    def trainer(self, plan: LocalPlan, *others: LocalPlan) -> Trainer:
         from fedcvr_ray.training.kernel.trainer import KernelTrainer
 
-        return KernelTrainer(dense_program(self.widths, plan.dropout), plan)
+        return KernelTrainer(dense_program(self.widths, plan.dropout), plan, *others)
 
 
 def _initialise_as_torch(layers: list[Floats], seed: int) -> None:

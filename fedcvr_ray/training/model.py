@@ -53,7 +53,8 @@ class Model(Protocol):
     def state_dict(self, weights: Floats) -> dict[str, NDArray[Any]]:
         """The weights under torch's names and in its layout."""
 
-    def trainer(self, plan: LocalPlan) -> Trainer: ...
+    def trainer(self, plan: LocalPlan, *others: LocalPlan) -> Trainer:
+        """`others` are the further runs of a stack. They differ only in their rates and seeds."""
 
 
 def build_model(

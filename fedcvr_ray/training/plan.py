@@ -1,5 +1,6 @@
 """What a trainer is asked to do, and what it answers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -57,11 +58,29 @@ class LocalPlan:
 class PrivateSteps:
     """DP-SGD: Poisson batches of patients, each one's gradient clipped, noise."""
 
-    key: bytes = field(repr=False)
+    keys: tuple[bytes, ...] = field(repr=False)
+    """One for each run. The arrays have an entry for each client."""
     clip: float
     sigmas: Doubles
     rates: Doubles
     steps: Integers
+
+    @staticmethod
+    def joined(parts: "Sequence[PrivateSteps | None]") -> "PrivateSteps | None":
+        """One run's clients after another's. The runs have one clip, or none has DP-SGD."""
+        runs = [part for part in parts if part]
+        if len(runs) < 2:
+            return parts[0]
+        return PrivateSteps(
+            tuple(key for run in runs for key in run.keys),
+            runs[0].clip,
+            np.concatenate([run.sigmas for run in runs]),
+            np.concatenate([run.rates for run in runs]),
+            np.concatenate([run.steps for run in runs]),
+        )
+
+    def of(self, at: Integers) -> "PrivateSteps":
+        return PrivateSteps(self.keys, self.clip, self.sigmas[at], self.rates[at], self.steps[at])
 
 
 @dataclass(frozen=True)
@@ -88,9 +107,11 @@ class Trainer(Protocol):
         private: PrivateSteps | None = None,
         pulls: Doubles | None = None,
         lr: float | None = None,
+        runs: Integers | None = None,
     ) -> LocalResults:
         """Trains from `weights`: one vector for all the clients, or a row for each.
 
         After any noise, each of client k's gradients gains `linear[k] + pulls[k] * (w - start)`.
-        `lr` replaces the plan's rate.
+        `lr` replaces the plan's rate. With `runs`, client k has the weights, the plan and the
+        privacy key of run `runs[k]`.
         """

@@ -90,11 +90,11 @@ class UserModel:
     def state_dict(self, weights: Floats) -> dict[str, NDArray[Any]]:
         return self.network().state_dict(weights)
 
-    def trainer(self, plan: LocalPlan) -> Trainer:
+    def trainer(self, plan: LocalPlan, *others: LocalPlan) -> Trainer:
         if self.program is not None:
             from fedcvr_ray.training.kernel.trainer import KernelTrainer
 
-            return KernelTrainer(self.program, plan)
+            return KernelTrainer(self.program, plan, *others)
         from fedcvr_ray.training.modules.trainer import TorchTrainer
 
         return TorchTrainer(self.network, plan)

@@ -69,7 +69,9 @@ def test_missing_clipping_is_caught(case, monkeypatch):
         )
         run = replace(run, mechanism=loose)
     else:
-        monkeypatch.setattr("fedcvr_ray.privacy.clipping.clip_updates", lambda rows, clip: 0)
+        monkeypatch.setattr(
+            "fedcvr_ray.privacy.clipping.clip_updates", lambda rows, clips: clips < 0
+        )
     assert audit(run).epsilon > 1
 
 

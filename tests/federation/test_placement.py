@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from fedcvr_ray.algorithm.exact_sum import add_updates
 from fedcvr_ray.algorithm.messages import EXACT_BELOW, SUM_UNIT
-from fedcvr_ray.federation.placement import institution_count, place
+from fedcvr_ray.federation.placement import institution_count, place, stacks_of
 
 ACTORS = st.sampled_from(["auto", "client"]) | st.integers(1, 12)
 
@@ -18,9 +18,9 @@ ACTORS = st.sampled_from(["auto", "client"]) | st.integers(1, 12)
 )
 def test_every_client_is_placed_exactly_once(planned, clients, actors, cores, most):
     runs = planned(clients=clients, partition="quantity", rounds=1000).runs
-    placement = place(runs, actors, cores, most)
+    placement = place([[run] for run in runs], actors, cores, most)
     for run in runs:
-        shards = [shard for own in placement.values() for owner, shard, _ in own if owner is run]
+        shards = [shard for own in placement.values() for (one,), shard, _ in own if one is run]
         placed = sorted(client for shard in shards for client in range(shard.start, shard.stop))
         assert placed == list(range(run.layout.clients))
     if actors == "auto":
@@ -29,11 +29,18 @@ def test_every_client_is_placed_exactly_once(planned, clients, actors, cores, mo
 
 
 def test_each_institution_has_its_own_actors_and_the_large_one_several(planned):
-    placement = place(planned(seed=range(12)).runs, "auto", 2, 99)
+    runs = planned(seed=range(12)).runs
+    placement = place(stacks_of(runs, {run.run_id: 0 for run in runs}, 2), "auto", 2, 99)
     sites = [{placed.shard.site for placed in own} for own in placement.values()]
     assert sorted(site for (site,) in sites) == [
         "cleveland", "framingham", "framingham", "hungarian", "long_beach_va", "switzerland",
     ]  # fmt: skip
+
+
+def summed(updates, factors):
+    totals, magnitudes = np.zeros((1, updates.shape[1])), np.zeros(1)
+    add_updates(totals, magnitudes, np.zeros(len(updates), np.int64), updates, factors)
+    return totals[0], magnitudes[0]
 
 
 @given(st.integers(0, 1000), st.floats(1e-6, 100))
@@ -41,9 +48,9 @@ def test_the_sum_is_exact_in_any_order(seed, scale):
     random = np.random.default_rng(seed)
     updates = (random.standard_normal((40, 37)) * scale).astype(np.float32)
     factors, order = random.dirichlet(np.ones(40)) / SUM_UNIT, random.permutation(40)
-    forward, shuffled = np.zeros(37), np.zeros(37)
-    assert add_updates(forward, updates, factors) < EXACT_BELOW
-    add_updates(shuffled, updates[order], factors[order])
+    forward, magnitude = summed(updates, factors)
+    shuffled, _ = summed(updates[order], factors[order])
+    assert magnitude < EXACT_BELOW
     whole = [
         sum(int(float(x) * f) for x, f in zip(column, factors, strict=True)) for column in updates.T
     ]
@@ -53,4 +60,4 @@ def test_the_sum_is_exact_in_any_order(seed, scale):
 def test_a_sum_that_cannot_be_exact_says_so():
     for value in (np.nan, -np.inf, 5000):
         updates = np.array([[0, value, 1]], np.float32)
-        assert not add_updates(np.zeros(3), updates, np.array([1 / SUM_UNIT])) < EXACT_BELOW
+        assert not summed(updates, np.array([1 / SUM_UNIT]))[1] < EXACT_BELOW

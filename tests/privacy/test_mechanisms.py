@@ -37,7 +37,7 @@ def test_no_clipped_row_is_longer_than_the_clip(rows, clip):
     before = norms(rows)
     clipped = clip_updates(rows, np.full(3, clip))
     assert (norms(rows) <= clip).all()
-    assert clipped == (np.isfinite(before) & (before > clip)).sum()
+    assert (clipped == (np.isfinite(before) & (before > clip))).all()
 
 
 def test_clipping_follows_its_formula():
@@ -53,7 +53,8 @@ def test_clipping_follows_its_formula():
 def test_zero_stays_zero_and_what_is_not_finite_becomes_zero(plan, mechanism):
     protector, _ = plan([9] * 4, mechanism=mechanism, clip_without_noise=True)
     updates = np.array([[0, 0], [np.nan, 1], [1, -np.inf], [3, 4]], np.float32)
-    clipped = protector.protect(updates, np.arange(4), 1 + np.arange(4), 1, protector.first_clip)
+    clips = np.full(4, protector.first_clip)
+    clipped = protector.protect(updates, np.arange(4), 1 + np.arange(4), 1, clips).sum()
     assert not updates[:3].any()
     assert (clipped, norms(updates)[3]) == pytest.approx(
         (0, 5) if mechanism == "record" else (1, 1)
@@ -65,7 +66,7 @@ def test_zero_stays_zero_and_what_is_not_finite_becomes_zero(plan, mechanism):
 def test_without_a_mechanism_updates_pass_untouched(plan):
     mechanism, _ = plan(mechanism="record")
     updates = np.array([[np.inf, 9]], np.float32)
-    assert mechanism.protect(updates, np.arange(1), 1 + np.arange(1), 1, mechanism.first_clip) == 0
+    assert not mechanism.protect(updates, np.arange(1), 1 + np.arange(1), 1, np.ones(1)).any()
     assert updates.tolist() == [[np.inf, 9]]
     assert mechanism.private_steps(np.arange(1), np.array([9])) is None
 
@@ -74,7 +75,9 @@ def test_each_client_and_round_has_noise_of_its_own(plan):
     mechanism, _ = plan(sigma=0.8, clip=2.0, strategy="scaffold")
     messages = np.zeros((2, 3, SIZE), np.float32)
     for index in range(2):
-        mechanism.protect(messages[index], np.arange(3), 1 + np.arange(3), index + 1, 2.0)
+        mechanism.protect(
+            messages[index], np.arange(3), 1 + np.arange(3), index + 1, np.full(3, 2.0)
+        )
     assert_independent_normals(messages.reshape(6, SIZE), 1.6)
     assert not mechanism.release(np.zeros(4), CohortTotals(3, 3, 3, 0), 1, 2.0).update.any()
 

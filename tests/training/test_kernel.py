@@ -50,7 +50,7 @@ def test_the_clipped_sum_is_that_of_opacus(make_rows, make_weights, widths, size
         expected_batch_size=size,
     ).clip_and_accumulate()
 
-    private = PrivateSteps(b"key", clip, np.zeros(1), np.ones(1), np.ones(1, int))
+    private = PrivateSteps((b"key",), clip, np.zeros(1), np.ones(1), np.ones(1, int))
     plan = replace(DESCENT, lr=size)
     results = model.trainer(plan).train(weights, rows, np.array([0]), 1, None, private)
     found = model.state_dict(-results.updates[0])
@@ -61,7 +61,7 @@ def test_the_clipped_sum_is_that_of_opacus(make_rows, make_weights, widths, size
 
 def test_an_empty_poisson_batch_is_still_a_noised_step(make_rows, make_weights):
     rows, rate, steps = make_rows(13, 10, 10, 10), 1e-6, np.array([1, 4, 4])
-    private = PrivateSteps(b"key", 2.0, np.array([1.5, 1.5, 0.5]), np.full(3, rate), steps)
+    private = PrivateSteps((b"key",), 2.0, np.array([1.5, 1.5, 0.5]), np.full(3, rate), steps)
     trainer, weights = MODEL.trainer(DESCENT), make_weights(MODEL)
     results = trainer.train(weights, rows, np.arange(3), 1, None, private)
     assert not results.seen.any()
@@ -82,7 +82,7 @@ def test_results_do_not_depend_on_how_clients_are_grouped(make_rows, make_weight
 
     def train(part):
         own = replace(rows, starts=rows.starts[part], sizes=rows.sizes[part])
-        steps = PrivateSteps(b"key", 1.0, *(each[part] for each in numbers)) if private else None
+        steps = PrivateSteps((b"key",), 1.0, *(each[part] for each in numbers)) if private else None
         results = trainer.train(weights, own, clients[part], 2, None, steps, numbers[0][part])
         return np.column_stack([results.updates, results.losses, results.clipped, results.seen])
 
@@ -127,7 +127,7 @@ def test_a_wrong_shape_never_reaches_the_kernel(make_rows, make_weights):
         "labels": {"rows": replace(rows, labels=rows.labels[:, None])},
         "starts": {"clients": np.arange(3)},
         "linear": {"linear": np.zeros((1, MODEL.size))},
-        "rates": {"private": PrivateSteps(b"", 1, np.ones(2), np.ones(1), np.ones(2, int))},
+        "rates": {"private": PrivateSteps((b"",), 1, np.ones(2), np.ones(1), np.ones(2, int))},
     }.items():
         with pytest.raises(ValueError, match=f"{name} has shape"):
             trainer.train(**given | change)

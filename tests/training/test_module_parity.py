@@ -47,7 +47,7 @@ def on_kernel(code, features=13):
 
 
 def private_steps(count, sigma, steps):
-    return PrivateSteps(b"key", 1.5, *(np.full(count, each) for each in (sigma, 0.7, steps)))
+    return PrivateSteps((b"key",), 1.5, *(np.full(count, each) for each in (sigma, 0.7, steps)))
 
 
 def by_autograd(module, rows):
@@ -69,7 +69,7 @@ def loaded(model, weights):
 def assert_gradients_agree(model, weights, rows, by_row, plan):
     norms = np.linalg.norm(by_row, axis=1, keepdims=True)
     clip, trainer = 0.9 * np.median(norms), model.trainer(plan)
-    private = PrivateSteps(b"key", clip, np.zeros(1), np.ones(1), np.ones(1, int))
+    private = PrivateSteps((b"key",), clip, np.zeros(1), np.ones(1), np.ones(1, int))
     for steps, parts in ((None, by_row), (private, by_row * clip / np.maximum(norms, clip))):
         update = trainer.train(weights, rows, np.array([3]), 2, None, steps).updates[0]
         assert_allclose(-update, parts.mean(0), rtol=0, atol=2e-5 * max(1, np.abs(parts).max()))
@@ -217,7 +217,7 @@ def test_no_row_moves_the_sum_by_more_than_the_clip(
 ):
     model, rows = on_kernel(user_code(source)), make_rows(13, 10)
     trainer, weights = model.trainer(LocalPlan("sgd", 1.0)), make_weights(model)
-    private = PrivateSteps(b"key", 1.0, np.zeros(1), np.ones(1), np.ones(1, int))
+    private = PrivateSteps((b"key",), 1.0, np.zeros(1), np.ones(1), np.ones(1, int))
     rows.features[rows.index[9], ::3] = poison
     sums = [
         size * trainer.train(weights, own, np.array([0]), 1, None, private).updates[0]

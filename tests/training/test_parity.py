@@ -27,7 +27,7 @@ widths = st.builds(
 
 
 def private_steps(count, clip=1.0, sigma=0.0, rate=1.0, steps=1):
-    return PrivateSteps(b"key", clip, *(np.full(count, each) for each in (sigma, rate, steps)))
+    return PrivateSteps((b"key",), clip, *(np.full(count, each) for each in (sigma, rate, steps)))
 
 
 @settings(max_examples=40)
@@ -83,7 +83,7 @@ def test_clipped_gradients_with_dropout(make_rows, make_weights, autograd, width
     private, moment = private_steps(1, clip=2.0, rate=rate), Moment(2, 3, 0)
     results = model.trainer(plan).train(weights, rows, np.array([3]), 2, None, private)
 
-    order, key = np.empty(size, np.int64), step_keys(private.key)[0]
+    order, key = np.empty(size, np.int64), step_keys(private.keys[0])[0]
     count = poisson_batch(order, size, rate, key, moment, np.empty(WORDS, np.uint32))
     flat, total, clipped = torch.tensor(weights).double().requires_grad_(), 0.0, 0
     for loss in autograd.losses(widths, plan, flat, rows, 0, order[:count], moment):
@@ -120,7 +120,7 @@ def test_a_patients_rows_are_sampled_and_clipped_together(
     with mock.patch.object(gradients, "_BLOCK_FLOATS", 100 * model.size):
         results = model.trainer(ONE_STEP).train(weights, rows, np.array([3]), 2, None, private)
 
-    order, key = np.empty(size, np.int64), step_keys(private.key)[0]
+    order, key = np.empty(size, np.int64), step_keys(private.keys[0])[0]
     count = poisson_batch(order, size, rate, key, Moment(2, 3, 0), np.empty(WORDS, np.uint32))
     module = torch.nn.Sequential(torch.nn.Linear(6, 9), torch.nn.ReLU(), torch.nn.Linear(9, 1))
 

@@ -158,7 +158,7 @@ def test_a_refusal_under_record_names_a_replacement_that_trains(
     with pytest.raises(InputError, match=reason):
         build(forward, setup, "record")
     model = build(mended_forward or forward, f"from opacus import layers; {mended_setup}", "record")
-    private = PrivateSteps(b"key", 1.0, np.zeros(1), np.ones(1), np.ones(1, int))
+    private = PrivateSteps((b"key",), 1.0, np.zeros(1), np.ones(1), np.ones(1, int))
     weights, trainer = model.initial_weights(0), model.trainer(LocalPlan("sgd", 1.0))
     results = trainer.train(weights, make_rows(13, 9), np.array([0]), 1, None, private)
     assert 0 < np.linalg.norm(results.updates) <= 1

@@ -72,7 +72,9 @@ def under(mechanism):
 
 
 def private_steps(count, sigma=0.5):
-    return PrivateSteps(b"key", 0.8, np.full(count, sigma), np.full(count, 0.2), np.full(count, 12))
+    return PrivateSteps(
+        (b"key",), 0.8, np.full(count, sigma), np.full(count, 0.2), np.full(count, 12)
+    )
 
 
 @pytest.mark.parametrize("private", [None, private_steps(4)], ids=["plain", "record"])

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedcvr_ray.arrays import Doubles, Floats, Integers
 from fedcvr_ray.errors import InputError
@@ -99,10 +100,13 @@ class Mechanism:
         return None
 
     def protect(
-        self, updates: Floats, clients: Integers, sizes: Integers, round_number: int, clip: float
-    ) -> int:
-        """Readies updates to leave their clients, in place. Returns how many were clipped."""
-        return 0
+        self, updates: Floats, clients: Integers, sizes: Integers, round_number: int, clips: Doubles
+    ) -> NDArray[np.bool_]:
+        """Readies updates to leave their clients, in place. Returns which were clipped.
+
+        The clients may be of several runs of a stack, so `clips` has each one's run's clip.
+        """
+        return np.zeros(len(updates), np.bool_)
 
     def release(
         self, total: Doubles, cohort: CohortTotals, round_number: int, clip: float
@@ -183,15 +187,15 @@ class Private(Mechanism):
                 )
 
     def protect(
-        self, updates: Floats, clients: Integers, sizes: Integers, round_number: int, clip: float
-    ) -> int:
+        self, updates: Floats, clients: Integers, sizes: Integers, round_number: int, clips: Doubles
+    ) -> NDArray[np.bool_]:
         from fedcvr_ray.privacy.clipping import clip_updates
 
-        return clip_updates(updates, self.clips(sizes, clip))
+        return clip_updates(updates, self.clips(sizes, clips))
 
-    def clips(self, sizes: Integers, clip: float) -> Doubles:
+    def clips(self, sizes: Integers, clips: Doubles) -> Doubles:
         """The bound on each client's update."""
-        return np.full(len(sizes), float(clip))
+        return clips
 
     def with_sigmas(self, sigmas: Doubles, of_client: Integers) -> Self:
         """This mechanism with a σ for each of its distinct exposures."""

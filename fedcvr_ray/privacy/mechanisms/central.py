@@ -54,9 +54,9 @@ class Central(Private):
             hides_cohorts=secret,
         )
 
-    def clips(self, sizes: Integers, clip: float) -> Doubles:
+    def clips(self, sizes: Integers, clips: Doubles) -> Doubles:
         """A client of less than full weight may send more, so that all move the sum equally far."""
-        return clip * self.weighting.cap / self.weighting.of(sizes)
+        return clips * self.weighting.cap / self.weighting.of(sizes)
 
     def release(
         self, total: Doubles, cohort: CohortTotals, round_number: int, clip: float

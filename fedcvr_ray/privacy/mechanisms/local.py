@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedcvr_ray.arrays import Doubles, Floats, Integers
 from fedcvr_ray.privacy.conditions import Breach, DataFacts
@@ -50,14 +51,15 @@ class Local(Private):
         return self.at_each_client
 
     def protect(
-        self, updates: Floats, clients: Integers, sizes: Integers, round_number: int, clip: float
-    ) -> int:
-        clipped = super().protect(updates, clients, sizes, round_number, clip)
+        self, updates: Floats, clients: Integers, sizes: Integers, round_number: int, clips: Doubles
+    ) -> NDArray[np.bool_]:
+        clipped = super().protect(updates, clients, sizes, round_number, clips)
         if self.at_each_client and self.sigma:
             from fedcvr_ray.training.noise import add_noise
 
+            # Its strategy reads the messages, so the run is alone in its stack.
             key = derive_key(self.key, "update noise")
-            add_noise(updates, self.sigma * clip, key, clients, round_number)
+            add_noise(updates, self.sigma * clips[0], key, clients, round_number)
         return clipped
 
     def release(

@@ -81,7 +81,8 @@ class Record(Private):
         else:
             sigmas = self.sigmas[self.of_client[clients]]
         rates = self.batches.rates(sizes)
-        return PrivateSteps(self.key, self.gradient_clip, sigmas, rates, self.batches.steps(rates))
+        steps = self.batches.steps(rates)
+        return PrivateSteps((self.key,), self.gradient_clip, sigmas, rates, steps)
 
     def exposures(self, sizes: Integers) -> Exposures:
         counts, turns = self.schedule.turns()

@@ -10,14 +10,24 @@ from fedcvr_ray.training.kernel.workspace import (
     PENDING,
     ROW_SCALES,
     Layer,
+    Place,
     Workspace,
 )
 from fedcvr_ray.training.simd.flow import Variable, loop, when
 from fedcvr_ray.training.simd.memory import Array
-from fedcvr_ray.training.simd.products import dot
+from fedcvr_ray.training.simd.products import dot, row_dots
 from fedcvr_ray.training.simd.target import LANES
 from fedcvr_ray.training.simd.tracing import traced
-from fedcvr_ray.training.simd.values import FLOAT, Value, constant, fma, sqrt, where
+from fedcvr_ray.training.simd.values import (
+    FLOAT,
+    Value,
+    constant,
+    fma,
+    lane_numbers,
+    sqrt,
+    sum_lanes,
+    where,
+)
 
 
 def clip_row_gradients(space: Workspace, rows: Value, clip: Value, scale: Value) -> Value:
@@ -26,21 +36,24 @@ def clip_row_gradients(space: Workspace, rows: Value, clip: Value, scale: Value)
     No gradient is ever formed. Returns the number of rows that were clipped.
     """
     scales, logit_deltas = space.per_row(ROW_SCALES), space.per_row(DELTAS)
-    _squared_norms(space, rows, scales)
-    clipped = Variable(0)
-    for row in loop(rows):
-        norm = sqrt(scales[row])
-        clipped.value += where(norm <= clip, 0, 1)
-        scales[row] = where(norm <= clip, scale, scale * clip / norm)
-        logit_deltas[row] *= scales[row]
-        with when((norm < math.inf).equals(False)):
-            _erase(space, row)
+    clipped, broken = (Variable(constant(0, FLOAT, LANES)) for _ in range(2))
+    for top in loop(rows, step=LANES):
+        norm, used = sqrt(_squared_norms(space, top)), lane_numbers(LANES) < (rows - top).to_word()
+        clipped.value += where(used, where(norm <= clip, 0, constant(1, FLOAT)), 0)
+        broken.value += where(used, where(norm < math.inf, 0, constant(1, FLOAT)), 0)
+        factor = where(norm <= clip, scale, scale * clip / norm)
+        scales[top] = where(norm < math.inf, factor, math.nan)
+        logit_deltas[top] = logit_deltas.vector(top, LANES) * factor
+    with when(sum_lanes(broken.value) > 0):
+        for row in loop(rows):
+            with when((scales[row] < math.inf).equals(False)):
+                _erase(space, row)
     for layer in _weighted(space, 1, space.first_head):
         for row in loop(rows):
             deltas, factor = space.matrix(layer.right).row(row), scales[row]
             for at in loop(layer.columns, step=LANES):
                 deltas[at] = deltas.vector(at, LANES) * factor
-    return clipped.value
+    return sum_lanes(clipped.value)
 
 
 @traced
@@ -69,18 +82,21 @@ def _weighted(space: Workspace, start: Value | int, stop: Value) -> Iterator[Lay
             yield layer
 
 
-def _squared_norms(space: Workspace, rows: Value, squares: Array) -> None:
-    """A row's gradient at a layer is an outer product, so the norms of its factors multiply."""
-    for at in loop(rows, step=LANES):
-        squares[at] = constant(0, FLOAT, LANES)
+def _squared_norms(space: Workspace, top: Value) -> Value:
+    """Those of a vector's worth of rows' gradients.
+
+    A row's gradient at a layer is an outer product, so the norms of its factors multiply.
+    """
+
+    def squared(place: Place, count: Value) -> Value:
+        return row_dots(space.matrix(place).row, space.matrix(place).row, top, count)
+
+    squares, delta = Variable(constant(0, FLOAT, LANES)), space.per_row(DELTAS).vector(top, LANES)
     for head in _weighted(space, space.first_head, space.layers):
-        for row in loop(rows):
-            inputs, delta = space.matrix(head.right).row(row), space.per_row(DELTAS)[row]
-            squares[row] += dot(inputs, inputs, head.columns) * delta * delta
+        squares.value += squared(head.right, head.columns) * delta * delta
     for layer in _weighted(space, 1, space.first_head):
-        for row in loop(rows):
-            left, right = (space.matrix(at).row(row) for at in (layer.left, layer.right))
-            squares[row] += dot(left, left, layer.rows) * dot(right, right, layer.columns)
+        squares.value += squared(layer.left, layer.rows) * squared(layer.right, layer.columns)
+    return squares.value
 
 
 def _erase(space: Workspace, row: Value) -> None:

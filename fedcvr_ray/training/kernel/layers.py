@@ -9,7 +9,7 @@ from fedcvr_ray.training.kernel.workspace import DELTAS, LOGITS, ROW_KEYS, Layer
 from fedcvr_ray.training.program import Kind
 from fedcvr_ray.training.simd.flow import Variable, loop, when
 from fedcvr_ray.training.simd.memory import Array
-from fedcvr_ray.training.simd.products import dot, multiply, transpose
+from fedcvr_ray.training.simd.products import multiply, row_dots, transpose
 from fedcvr_ray.training.simd.target import LANES
 from fedcvr_ray.training.simd.values import (
     FLOAT,
@@ -144,20 +144,19 @@ def linear_backward(visit: Visit) -> None:
         visit.fill_column(source.deltas, source.width, constant(0, FLOAT))  # The ending is no unit.
 
 
-def _add_to_logits(visit: Visit, term: Callable[[Array], Value]) -> None:
-    logits, later = visit.space.per_row(LOGITS), visit.number > visit.space.first_head
-    for row in loop(visit.rows):
-        own = term(visit.row(visit.layer.right, row))
-        logits[row] = where(later, logits[row] + own, own)
-
-
 def head(visit: Visit) -> None:
-    weights = visit.space.matrix(visit.layer.weights, visit.bank).row(0)
-    _add_to_logits(visit, lambda inputs: dot(inputs, weights, visit.layer.columns))
+    space, layer = visit.space, visit.layer
+    logits, weights = space.per_row(LOGITS), space.matrix(layer.weights, visit.bank).row(0)
+    for top in loop(visit.rows, step=LANES):
+        own = row_dots(space.matrix(layer.right).row, lambda _: weights, top, layer.columns)
+        logits[top] = where(visit.number > space.first_head, logits.vector(top, LANES), 0) + own
 
 
 def output(visit: Visit) -> None:
-    _add_to_logits(visit, lambda inputs: inputs[0])
+    logits, later = visit.space.per_row(LOGITS), visit.number > visit.space.first_head
+    for row in loop(visit.rows):
+        own = visit.row(visit.layer.right, row)[0]
+        logits[row] = where(later, logits[row] + own, own)
 
 
 def output_backward(visit: Visit) -> None:

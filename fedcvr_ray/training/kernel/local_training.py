@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedcvr_ray.arrays import Floats, Integers
+from fedcvr_ray.arrays import Doubles, Floats, Integers
 from fedcvr_ray.compiled import jit
 from fedcvr_ray.training.batches import mix, shuffled_batch
 from fedcvr_ray.training.kernel.banks import load_bank, write_update
@@ -40,14 +40,15 @@ from fedcvr_ray.training.simd.values import FLOAT, constant, lane_numbers, sum_l
 
 
 class KernelPlan(NamedTuple):
-    """A `LocalPlan`, in the types that compiled code takes."""
+    """A `LocalPlan`, in the types that compiled code takes. The arrays go by run."""
 
     adam: bool
-    lr: float
+    drops_out: bool
+    lrs: Doubles
     positive_weight: float
     batch_size: int
-    order_key: int
-    dropout_key: int
+    order_keys: Integers
+    dropout_keys: Integers
     loss_table: Floats
     """It has no rows where the loss is cross-entropy."""
 
@@ -62,6 +63,9 @@ class Learners(NamedTuple):
     starts: Integers
     sizes: Integers
     clients: Integers
+    runs: Integers
+    origins: Integers
+    """The row of the weights from which each client starts."""
     steps: Integers
     linear: Floats
     pulls: Any
@@ -83,8 +87,8 @@ class Privacy(NamedTuple):
     clip: float
     sigmas: Any
     rates: Any
-    batch_key: Any
-    noise_key: Any
+    batch_keys: Any
+    noise_keys: Any
     words: Any
     noise: Floats
 
@@ -107,11 +111,12 @@ def _train_block(
     """Leaves the block's summed loss and its number of clipped rows in `tally`."""
     rows, inputs = block.positions.size, space.matrix(space.layer(0).values)
     for row in loop(rows):
-        position = block.positions[row]
-        member = block.members[position]
+        member = block.members[block.positions[row]]
         copy_row(learners.features.row(member), inputs.row(row))
         space.per_row(LABELS)[row] = learners.labels[member]
-        space.per_row(ROW_KEYS)[row] = row_key(block.dropout_key, position)
+    with when(plan.drops_out):
+        for row in loop(rows):
+            space.per_row(ROW_KEYS)[row] = row_key(block.dropout_key, block.positions[row])
     forward(space, descent.source, rows, training=True)
     scale = where(block.private, 1, block.scale)
     with either(plan.loss_table.array.size > 0) as (own, usual):
@@ -125,7 +130,7 @@ def _train_block(
             space.per_row(DELTAS)[row] *= weight
     backward(space, descent.source, rows)
     with when(block.private):
-        tally[1] = clip_row_gradients(space, rows, block.clip, block.scale).to_float()
+        tally[1] = clip_row_gradients(space, rows, block.clip, block.scale)
     loss = Variable(constant(0, FLOAT, LANES))
     for at in loop(rows, step=LANES):
         used = lane_numbers(LANES) < (rows - at).to_word()
@@ -180,8 +185,9 @@ def train_clients(
     updates, losses, clipped, seen = results
     private, has_linear = len(privacy.rates) > 0, len(learners.linear) > 0
     for k in range(len(learners.clients)):
-        if k < len(weights):  # It has one row for all the clients, or one for each.
-            load_bank(space, START, weights[k])
+        if k == 0 or learners.origins[k] != learners.origins[k - 1]:
+            load_bank(space, START, weights[learners.origins[k]])
+        run = learners.runs[k]
         pull = learners.pulls[k] if len(learners.pulls) else 0.0
         size, steps = learners.sizes[k], learners.steps[k]
         members = learners.members[learners.starts[k] : learners.starts[k] + size]
@@ -195,23 +201,24 @@ def train_clients(
             if private:
                 rate, noise = privacy.rates[k], privacy.noise
                 first, scale, addend = 0, 1 / (rate * size), PENDING
-                count = poisson_batch(order, size, rate, privacy.batch_key, moment, privacy.words)
+                batch_key = privacy.batch_keys[run]
+                count = poisson_batch(order, size, rate, batch_key, moment, privacy.words)
                 count = _with_rows(order[:count], bounds)
                 for at in range(len(noise)):
                     noise[at] = learners.linear[k, at] if has_linear else np.float32(0)
                 deviation = privacy.sigmas[k] * privacy.clip * scale
-                add_gaussian(noise, deviation, privacy.noise_key, moment)
+                add_gaussian(noise, deviation, privacy.noise_keys[run], moment)
                 load_bank(space, PENDING, noise)
             else:
                 first, count = shuffled_batch(
-                    order, size, plan.batch_size, steps, plan.order_key, moment
+                    order, size, plan.batch_size, steps, plan.order_keys[run], moment
                 )
                 scale, addend = 1 / max(count, 1), LINEAR if has_linear else NO_BANK
             beta1_power, beta2_power = beta1_power * BETA1, beta2_power * BETA2
-            lr, epsilon = plan.lr, 0.0
+            lr, epsilon = plan.lrs[run], 0.0
             if plan.adam:
                 lr, epsilon = adam_constants(lr, beta1_power, beta2_power)
-            key, end = dropout_key(plan.dropout_key, moment), first + count
+            key, end = dropout_key(plan.dropout_keys[run], moment), first + count
             returning, visit = first + _returning_first(order[first:end], bounds), 0
             while True:  # an empty batch is one empty block, so that its noise is still applied
                 if first < returning:

@@ -21,7 +21,7 @@ from fedcvr_ray.training.kernel.local_training import (
 )
 from fedcvr_ray.training.kernel.workspace import Workspace, allocate
 from fedcvr_ray.training.loss_table import POINTS
-from fedcvr_ray.training.noise import WORDS, step_keys
+from fedcvr_ray.training.noise import WORDS, Words, step_keys
 from fedcvr_ray.training.plan import LocalPlan, LocalResults, PrivateSteps
 from fedcvr_ray.training.program import Program, dense_program
 
@@ -34,22 +34,23 @@ _NO_VISITS = Visits(*np.empty((3, 0), np.int64))
 class KernelTrainer:
     """See `Trainer`."""
 
-    def __init__(self, program: Program, plan: LocalPlan) -> None:
-        self._plan, self._program, size = plan, program, program.size
+    def __init__(self, program: Program, plan: LocalPlan, *others: LocalPlan) -> None:
+        self._plan, self._program, size, plans = plan, program, program.size, (plan, *others)
         self._kernel_plan = KernelPlan(
             adam=plan.optimizer == "adam",
-            lr=float(plan.lr),
+            drops_out=any(each.dropout for each in program.operations),
+            lrs=np.array([each.lr for each in plans], np.float64),
             positive_weight=float(plan.positive_weight),
             batch_size=int(plan.batch_size),
-            order_key=seed_key(plan.seed, "batches"),
-            dropout_key=seed_key(plan.seed, "dropout"),
+            order_keys=np.array([seed_key(each.seed, "batches") for each in plans], np.int64),
+            dropout_keys=np.array([seed_key(each.seed, "dropout") for each in plans], np.int64),
             loss_table=_NO_TABLE if plan.loss_table is None else packed(plan.loss_table),
         )
         self._order, self._tally = np.empty(0, np.int64), np.zeros(2, np.float32)
         self._known: tuple[Any, Integers, Visits] = None, self._order, _NO_VISITS
         self._no_linear = np.empty((0, size), np.float32)
         self._room = np.empty(WORDS, np.uint32), np.empty(size, np.float32)
-        self._no_privacy = Privacy(0.0, np.empty(0), np.empty(0), *step_keys(b""), *self._room)
+        self._no_privacy = Privacy(0.0, np.empty(0), np.empty(0), *_key_rows((b"",)), *self._room)
 
     def train(
         self,
@@ -61,8 +62,11 @@ class KernelTrainer:
         private: PrivateSteps | None = None,
         pulls: Doubles | None = None,
         lr: float | None = None,
+        runs: Integers | None = None,
     ) -> LocalResults:
-        arguments = self.arguments(weights, rows, clients, round_number, linear, private, pulls, lr)
+        arguments = self.arguments(
+            weights, rows, clients, round_number, linear, private, pulls, lr, runs
+        )
         _entry_point()(*arguments)
         return LocalResults(*arguments[-1])
 
@@ -76,12 +80,23 @@ class KernelTrainer:
         private: PrivateSteps | None = None,
         pulls: Doubles | None = None,
         lr: float | None = None,
+        runs: Integers | None = None,
     ) -> tuple[Any, ...]:
         """Those of `train_clients`, always in the same types, layout and dimensions."""
         if private is None:
             rows = rows.by_row()
         first_rows, visits = self._visits(rows)
         count, size, members = len(clients), self._program.size, len(first_rows)
+        plan = self._kernel_plan
+        if lr is not None:
+            plan = plan._replace(lrs=np.full_like(plan.lrs, lr))
+        if runs is not None:
+            check_shape("weights", weights, len(plan.lrs), size)
+            origins = runs = packed(runs, np.int64)
+        else:
+            check_shape("weights", weights, *(count,) * (weights.ndim > 1), size)
+            runs = np.zeros(count, np.int64)
+            origins = np.arange(count) if weights.ndim > 1 else runs
         learners = Learners(
             packed(rows.features, np.float32),
             packed(rows.labels, np.float32),
@@ -89,14 +104,15 @@ class KernelTrainer:
             packed(rows.starts, np.int64),
             packed(rows.sizes, np.int64),
             packed(clients, np.int64),
+            runs,
+            origins,
             packed(self._plan.steps(rows.sizes) if private is None else private.steps, np.int64),
             self._no_linear if linear is None else packed(linear, np.float32),
             _NO_PULLS if pulls is None else packed(pulls, np.float64),
             _NO_WEIGHTS if rows.weights is None else packed(rows.weights, np.float32),
         )
-        check_shape("weights", weights, *(count,) * (weights.ndim > 1), size)
         stored, each = len(rows.labels), (count,)
-        shapes = [(stored, self._program.features), (stored,), (members,), *[each] * 4]
+        shapes = [(stored, self._program.features), (stored,), (members,), *[each] * 6]
         shapes += [(count * (linear is not None), size), (count * (pulls is not None),)]
         shapes += [(stored * (rows.weights is not None),)]
         if [array.shape for array in learners] != shapes:
@@ -107,7 +123,7 @@ class KernelTrainer:
         clipped, seen = np.empty(count, np.int64), np.empty(count, np.int64)
         return (
             _workspace(self._program, get_ident()),
-            self._kernel_plan if lr is None else self._kernel_plan._replace(lr=float(lr)),
+            plan,
             packed(weights, np.float32).reshape(-1, size),
             learners,
             visits,
@@ -133,7 +149,16 @@ class KernelTrainer:
         sigmas, rates = packed(private.sigmas, np.float64), packed(private.rates, np.float64)
         check_shape("sigmas", sigmas, count)
         check_shape("rates", rates, count)
-        return Privacy(float(private.clip), sigmas, rates, *step_keys(private.key), *self._room)
+        batch_keys, noise_keys = _key_rows(private.keys)
+        check_shape("keys", noise_keys, len(self._kernel_plan.lrs), 4)
+        return Privacy(float(private.clip), sigmas, rates, batch_keys, noise_keys, *self._room)
+
+
+@lru_cache(maxsize=1024)
+def _key_rows(keys: tuple[bytes, ...]) -> tuple[Words, Words]:
+    """`step_keys`, with a row for each run."""
+    batch_keys, noise_keys = zip(*map(step_keys, keys), strict=True)
+    return np.array(batch_keys), np.array(noise_keys)
 
 
 @lru_cache(maxsize=8)

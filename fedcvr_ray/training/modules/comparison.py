@@ -40,7 +40,7 @@ def compare(program: Program, network: Network, batch: Batch) -> None:
     client, one = np.zeros(1, np.int64), np.ones(1, np.int64)
     rows = ClientRows(features, batch.labels.numpy(), np.arange(count), client, one * count)
     rows = replace(rows, weights=factors.numpy())
-    private = PrivateSteps(b"", clip, sigmas=np.zeros(1), rates=np.ones(1), steps=one)
+    private = PrivateSteps((b"",), clip, sigmas=np.zeros(1), rates=np.ones(1), steps=one)
     for name, steps, parts in (("gradients", None, by_row), ("rows' norms", private, clipped)):
         update = trainer.train(weights, rows, client, 1, private=steps, lr=1.0).updates[0]
         _require_equal(name, -update, parts.mean(0))

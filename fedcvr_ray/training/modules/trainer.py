@@ -47,7 +47,10 @@ class TorchTrainer:
         private: PrivateSteps | None = None,
         pulls: Doubles | None = None,
         lr: float | None = None,
+        runs: Integers | None = None,
     ) -> LocalResults:
+        if runs is not None:
+            (weights,) = weights  # Runs on torch are never stacked.
         updates, tallies = (
             np.empty((len(clients), weights.shape[-1]), np.float32),
             np.zeros((len(clients), 3)),
@@ -108,14 +111,14 @@ class TorchTrainer:
         self, gather: Gather, size: int, first: Moment, private: PrivateSteps, k: int
     ) -> Steps:
         order, scratch = np.empty(size, np.int64), np.empty(WORDS, np.uint32)
-        batch_key, noise_key = step_keys(private.key)
+        batch_key, noise_key = step_keys(private.keys[0])
         rate, gradient = float(private.rates[k]), self._by_row.network.gradient
         scale = 1 / (rate * size)
         deviation = float(private.sigmas[k] * private.clip * scale)
         for step in range(private.steps[k]):
             moment = first._replace(step=step)
             # torch deals dropout masks by place in the batch, so they must be as secret as it is.
-            _seed_module(private.key, moment)
+            _seed_module(private.keys[0], moment)
             count = poisson_batch(order, size, rate, batch_key, moment, scratch)
             batch = gather(order[:count])
             total, loss, clipped = self._by_row.clipped_sum(batch, private.clip)

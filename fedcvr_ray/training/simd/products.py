@@ -73,6 +73,25 @@ def dot(left: Array, right: Array, count: Value) -> Value:
     return result.value + sum_lanes(narrow.value)
 
 
+def row_dots(
+    left: Callable[[Value], Array], right: Callable[[Value], Array], top: Value, count: Value
+) -> Value:
+    """`dot` for each of a vector's worth of rows from `top` on, with a row's result in its lane."""
+    totals = [Variable(constant(0, FLOAT, LANES)) for _ in range(LANES)]
+    for at in loop(count, step=LANES):
+        for offset, total in enumerate(totals):
+            first, second = (side(top + offset).vector(at, LANES) for side in (left, right))
+            total.value = fma(first, second, total.value)
+    vectors, half = [total.value for total in totals], LANES // 2
+    while half:
+        # Two vectors at a time add the upper half of each row's lanes to the lower.
+        low = [lane for lane in range(2 * LANES) if not lane & half]
+        high = [lane + half for lane in low]
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors, half = [shuffle(*pair, low) + shuffle(*pair, high) for pair in pairs], half // 2
+    return vectors[0]
+
+
 def transpose(source: Matrix, target: Matrix, rows: Value, columns: Value) -> None:
     """Write the transpose of `source` to `target`, in squares of a vector's length."""
     for top in loop(rows, step=LANES):

@@ -1,0 +1,28 @@
+"""Stacks: runs that go through their rounds in step, so that one call trains all their clients.
+
+A small run's round costs less than a call does. Each run of a stack keeps its own server, and gets
+the same bits as it would alone.
+"""
+
+from fedcvr_ray.algorithm.run import Run
+from fedcvr_ray.settings import DECLARED, NOISE_SETTINGS, STRATEGY_SETTINGS
+
+FREE_SETTINGS = frozenset({
+    "seed", "split_seed", "client_lr", "clip", *NOISE_SETTINGS, "delta",
+    "strategy", *STRATEGY_SETTINGS, "average_last", "measure_snr", "threshold",
+})  # fmt: skip
+"""The runs of a stack may differ in these. They share every other setting, and so any new one."""
+_SHARED_SETTINGS = [name for name in DECLARED if name not in FREE_SETTINGS]
+
+
+def stack_key(run: Run) -> object:
+    """Runs with the same key may be stacked."""
+    settings, mechanism, layout = run.settings, run.mechanism, run.layout
+    plain_clients = not (run.traits.uses or run.traits.bytes_down) and run.plan.loss_table is None
+    if not plain_clients or run.model.trains_in_torch or settings.rows_per_client:
+        return run.run_id
+    return (
+        repr([getattr(settings, name) for name in _SHARED_SETTINGS]),
+        (run.data_digest, run.validating, run.model.digest, layout.sites, layout.bounds.tobytes()),
+        (type(mechanism), mechanism.weighting, mechanism.input_bound, run.opening is None),
+    )
