@@ -56,7 +56,7 @@ def round_seconds(run: Run, bounds: Integers) -> Doubles:
     return totals * answering + SECONDS_PER_SHARD
 
 
-def _whole_round_seconds(run: Run) -> float:
+def whole_round_seconds(run: Run) -> float:
     return float(round_seconds(run, np.array([0, run.layout.clients]))[0])
 
 
@@ -70,7 +70,7 @@ def evaluation_seconds(run: Run) -> float:
     scored_rows = 0 if run.validating else rows / 4
     each_round = scored_rows * (run.model.row_flops / 3 / FLOPS + SECONDS_PER_SCORED_ROW)
     if run.strategy is None:
-        each_round += _whole_round_seconds(run)
+        each_round += whole_round_seconds(run)
     return SECONDS_PER_RUN + settings.rounds * each_round
 
 
@@ -79,7 +79,7 @@ def run_seconds(run: Run) -> float:
     if run.strategy is None:
         return evaluation_seconds(run)
     each_round = (
-        _whole_round_seconds(run)
+        whole_round_seconds(run)
         + SECONDS_PER_SHARD * len(run.layout.sites)
         + SECONDS_PER_SERVER_WEIGHT * run.model.size
     )

@@ -7,7 +7,12 @@ from typing import Literal, NamedTuple
 
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.algorithm.stack import stack_key
-from fedcvr_ray.federation.cost import evaluation_seconds, round_seconds, run_seconds
+from fedcvr_ray.federation.cost import (
+    evaluation_seconds,
+    round_seconds,
+    run_seconds,
+    whole_round_seconds,
+)
 
 Actors = Literal["auto", "client"] | int
 Stack = Sequence[Run]
@@ -51,7 +56,7 @@ def stacks_of(runs: Sequence[Run], rounds_done: Mapping[str, int], cores: int) -
     fair = len(runs) if cores == 1 else len(runs) // (STACKS_FOR_A_CORE * cores)
     stacks: list[Stack] = []
     for members in alike.values():
-        each = run_seconds(members[0]) / members[0].settings.rounds
+        each = whole_round_seconds(members[0])
         most = max(1, min(MOST_RUNS_IN_A_STACK, fair, math.ceil(STACK_ROUND_SECONDS / each)))
         count = math.ceil(len(members) / most)
         stacks += [members[first::count] for first in range(count)]
