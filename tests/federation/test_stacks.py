@@ -1,7 +1,6 @@
 """Runs that share a compiled call get the bits that each gets alone."""
 
 import numpy as np
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -16,9 +15,8 @@ FEDERATIONS = [
 
 
 def assert_same(together, alone):
-    assert together.summary | {"train_seconds": 0} == pytest.approx(
-        alone.summary | {"train_seconds": 0}, rel=0, abs=0, nan_ok=True
-    )
+    untimed = {"train_seconds": 0}
+    np.testing.assert_equal(together.summary | untimed, alone.summary | untimed)
     np.testing.assert_equal(together.tables, alone.tables)
 
 
