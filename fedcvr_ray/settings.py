@@ -324,7 +324,9 @@ class Settings:
 
     def flat(self) -> dict[str, Any]:
         """Every setting by its flat name."""
-        return {name: getattr(self, name) for name in DECLARED} | self.own()
+        values = dict(vars(self))
+        del values["strategy_settings"], values["model_settings"]
+        return values | self.own()
 
     def own(self) -> dict[str, Any]:
         """The settings that a user's code declares."""

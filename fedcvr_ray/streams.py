@@ -9,11 +9,11 @@ from numpy.random.bit_generator import ISeedSequence
 
 def derive_key(*parts: bytes | str | int) -> bytes:
     """A 128-bit key that is independent for each distinct sequence of parts."""
-    digest = hashlib.blake2b(digest_size=16)
+    joined = b""
     for part in parts:
         data = b"b" + part if isinstance(part, bytes) else f"t{part}".encode()
-        digest.update(len(data).to_bytes(8, "little") + data)
-    return digest.digest()
+        joined += len(data).to_bytes(8, "little") + data
+    return hashlib.blake2b(joined, digest_size=16).digest()
 
 
 class _Key(ISeedSequence):

@@ -48,6 +48,8 @@ class Server:
     def __init__(self, run: Run) -> None:
         self.run, self.strategy = run, run.build_strategy()
         self._as_built = self.strategy.fingerprint()
+        self._bytes_down = 4 * run.model.size + run.traits.bytes_down
+        self._bytes_up = 4 * run.model.size + run.traits.bytes_up
 
     def keeps_no_state(self) -> bool:
         """Whether the strategy has left itself unchanged, so that `ServerState` is all there is."""
@@ -74,12 +76,8 @@ class Server:
         unit = (
             SUM_UNIT * run.mechanism.expected_weight if reply.magnitude < EXACT_BELOW else math.nan
         )
-        totals = CohortTotals(
-            clients=int(counts.clients),
-            weight=counts.weight,
-            squared_weight=counts.squared_weight,
-            clipped=int(counts.updates_clipped),
-        )
+        clients, clipped = int(counts.clients), int(counts.updates_clipped)
+        totals = CohortTotals(clients, counts.weight, counts.squared_weight, clipped)
         return run.mechanism.release(reply.update * unit, totals, round_number, clip)
 
     def receive(self, reply: Reply, cohort: Cohort, strategy_state: Any) -> Any:
@@ -103,7 +101,9 @@ class Server:
         update, trainable = mean.update, self.run.model.trainable
         if mean.withheld:
             return update, strategy_state
-        if not math.isfinite(update.sum()):  # The run has diverged, whatever the strategy does.
+        if not math.isfinite(
+            update.dot(update)
+        ):  # The run has diverged, whatever the strategy does.
             return np.full_like(update, math.nan), strategy_state
         step, strategy_state = self.strategy.step(update[:trainable].copy(), strategy_state)
         if trainable < len(update):
@@ -122,7 +122,7 @@ class Server:
     ) -> RoundResult | Diverged:
         """The next state, and the round's row of diagnostics."""
         number, snr = state.rounds_done + 1, state.snr
-        if not np.abs(weights).max() < LARGEST_WEIGHT:
+        if not np.maximum.reduce(np.abs(weights)) < LARGEST_WEIGHT:
             return Diverged(number)
         row = self._diagnostics(reply.counts, cohort.asked, mean.update)
         if snr is not None:
@@ -154,14 +154,13 @@ class Server:
             clipped_share = _ratio(counts.gradients_clipped, counts.seen)
         else:
             clipped_share = _ratio(counts.updates_clipped, counts.clients)
-        down, up = (4 * run.model.size + n for n in (run.traits.bytes_down, run.traits.bytes_up))
         return {
             "train_loss": _ratio(counts.loss * LOSS_UNIT, counts.loss_weight),
-            "update_norm": math.sqrt(np.square(update).sum()),
+            "update_norm": math.sqrt(np.add.reduce(update * update)),
             "clipped_share": clipped_share,
             "participants": counts.clients,
             "local_steps": counts.steps,
-            "bytes_sent": asked * down + counts.clients * up,
+            "bytes_sent": asked * self._bytes_down + counts.clients * self._bytes_up,
         }
 
 

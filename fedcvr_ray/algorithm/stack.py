@@ -4,6 +4,8 @@ A small run's round costs less than a call does. Each run of a stack keeps its o
 the same bits as it would alone.
 """
 
+from operator import attrgetter
+
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.settings import DECLARED, NOISE_SETTINGS, STRATEGY_SETTINGS
 
@@ -12,17 +14,22 @@ FREE_SETTINGS = frozenset({
     "strategy", *STRATEGY_SETTINGS, "average_last", "measure_snr", "threshold",
 })  # fmt: skip
 """The runs of a stack may differ in these. They share every other setting, and so any new one."""
-_SHARED_SETTINGS = [name for name in DECLARED if name not in FREE_SETTINGS]
+_shared_settings = attrgetter(*(name for name in DECLARED if name not in FREE_SETTINGS))
+
+
+def can_stack(run: Run) -> bool:
+    """Whether its clients take the plain step, on the kernel and on stored rows."""
+    plain = not (run.traits.uses or run.traits.bytes_down) and run.plan.loss_table is None
+    return plain and not run.model.trains_in_torch and not run.settings.rows_per_client
 
 
 def stack_key(run: Run) -> object:
     """Runs with the same key may be stacked."""
     settings, mechanism, layout = run.settings, run.mechanism, run.layout
-    plain_clients = not (run.traits.uses or run.traits.bytes_down) and run.plan.loss_table is None
-    if not plain_clients or run.model.trains_in_torch or settings.rows_per_client:
+    if not can_stack(run):
         return run.run_id
     return (
-        repr([getattr(settings, name) for name in _SHARED_SETTINGS]),
+        repr(_shared_settings(settings)),
         (run.data_digest, run.validating, run.model.digest, layout.sites, layout.bounds.tobytes()),
         (type(mechanism), mechanism.weighting, mechanism.input_bound, run.opening is None),
     )

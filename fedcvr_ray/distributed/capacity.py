@@ -11,7 +11,7 @@ import psutil
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.distributed.limits import core_limits, memory_limits
 from fedcvr_ray.errors import InputError
-from fedcvr_ray.federation.cost import SYNTHETIC_ROWS, run_bytes, run_seconds
+from fedcvr_ray.federation.cost import SYNTHETIC_ROWS, run_bytes, seconds_of
 from fedcvr_ray.federation.placement import Actors, institution_count
 
 ACTOR_BYTES = 200 * 2**20
@@ -79,7 +79,7 @@ def fit(
 ) -> Allocation:
     """Raises InputError for what the memory cannot hold. `features` is by data digest."""
     sizes = {run.run_id: sum(run_bytes(run, features[run.data_digest]).values()) for run in runs}
-    seconds = {run.run_id: run_seconds(run) for run in runs}
+    seconds = seconds_of(runs)
     largest = max(runs, key=lambda run: sizes[run.run_id])
     check_memory(largest, features[largest.data_digest], capacity.memory)
     uses_torch = any(run.model.trains_in_torch for run in runs)

@@ -43,9 +43,12 @@ class DriverConfig:
     checkpoint_seconds: float
 
 
-@dataclass
+@dataclass(repr=False)
 class StepResult:
-    """A step's results. The receiver empties it, so that Tune does not keep them too."""
+    """A step's results. The receiver empties it, so that Tune does not keep them too.
+
+    Tune formats each result for a debug log that is off, so its `repr` must be cheap.
+    """
 
     records: list[PackedRecord] = field(default_factory=list)
     shares_done: dict[str, float] = field(default_factory=dict)

@@ -8,14 +8,16 @@ from fedcvr_ray.arrays import Floats, Table
 from fedcvr_ray.datasets.held_out import held_out
 from fedcvr_ray.datasets.sites import Dataset
 from fedcvr_ray.evaluation.conclusion import Evaluation, Scorer, conclude
-from fedcvr_ray.evaluation.metrics import run_metrics, tally
+from fedcvr_ray.evaluation.metrics import Tally, run_metrics, tally
 from fedcvr_ray.evaluation.patients import large_sites
 from fedcvr_ray.measures import METRICS
 from fedcvr_ray.settings import Settings
 from fedcvr_ray.training.model import Model
 
 LOGITS_AT_ONCE = 2**15
-"""Rounds are scored in blocks of about this many logits, which bounds memory and stays in cache."""
+"""Rounds are scored in blocks of about this many logits, which stay in the cache."""
+SUMS_AT_ONCE = 2**12
+"""The tallies of about this many sites and rounds become metrics together."""
 
 __all__ = ["Evaluation", "Evaluator"]
 
@@ -34,17 +36,25 @@ class Evaluator:
     def score(self, weights: Floats) -> Table:
         """The metrics of each row of `weights`."""
         block = max(1, LOGITS_AT_ONCE // len(self.test.labels))
-        blocks = [
-            self.score_logits(self.model.logits(weights[start : start + block], self.test.features))
-            for start in range(0, len(weights), block)
-        ]
-        return {name: np.concatenate([[], *(part[name] for part in blocks)]) for name in METRICS}
+        blocks = [weights[start : start + block] for start in range(0, len(weights), block)]
+        together, tables = max(1, SUMS_AT_ONCE // (block * len(self.test.sites))), []
+        for first in range(0, len(blocks), together):
+            parts = [
+                self._tally(self.model.logits(each, self.test.features))
+                for each in blocks[first : first + together]
+            ]
+            sums = Tally._make(map(np.concatenate, zip(*parts, strict=True)))
+            tables.append(run_metrics(sums, self.large))
+        return {name: np.concatenate([[], *(part[name] for part in tables)]) for name in METRICS}
 
     def score_logits(self, logits: Floats) -> Table:
-        """The metrics of each row of `logits`. A threshold that is still to be tuned is 0.5."""
+        """The metrics of each row of `logits`."""
+        return run_metrics(self._tally(logits), self.large)
+
+    def _tally(self, logits: Floats) -> Tally:
+        """A threshold that is still to be tuned is 0.5."""
         threshold = 0.5 if self.settings.threshold == "tuned" else self.settings.threshold
-        sums = tally(logits, self.test.labels, self.test.bounds, threshold)
-        return run_metrics(sums, self.large)
+        return tally(logits, self.test.labels, self.test.bounds, threshold)
 
     def conclude(self, weights: Floats, personal: Mapping[str, Floats] | None = None) -> Evaluation:
         """The final evaluation. A site that has personal weights is scored with those."""

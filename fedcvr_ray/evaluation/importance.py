@@ -58,16 +58,17 @@ def patients_behind(test: HeldOut, inputs: Sequence[Input]) -> Integers:
 
     They are those whose value is not the site's median or, if fewer, those who have the code.
     """
-    sites, sizes = group_numbers(test.bounds), np.diff(test.bounds)
-    middles = np.repeat(test.bounds[:-1] + sizes // 2, sizes)
-    counts = np.empty((len(sizes), len(inputs)), np.int64)
-    for position, (one, values) in enumerate(zip(inputs, test.features.T, strict=True)):
-        medians = values[np.lexsort((values, sites))[middles]]
-        count = count_patients(test.patients, test.bounds, values != medians)
-        if one.level is not None:  # Scaling leaves a code above zero, and a gap at most zero.
-            count = np.minimum(count, count_patients(test.patients, test.bounds, values > 0))
-        counts[:, position] = count
-    return counts
+    sizes, columns = np.diff(test.bounds), np.array(test.features.T, np.float32, order="C")
+    # Read as sign and magnitude, a float's bits order like the float. The site comes first.
+    bits = columns.view(np.int32)
+    keys = group_numbers(test.bounds) * 2**32 + np.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+    medians = np.sort(keys, axis=1)[:, test.bounds[:-1] + sizes // 2]
+    counts = count_patients(test.patients, test.bounds, keys != np.repeat(medians, sizes, axis=1))
+    # Scaling leaves a code above zero, and a gap at most zero.
+    coded = np.array([one.level is not None for one in inputs])
+    with_code = count_patients(test.patients, test.bounds, columns[coded] > 0)
+    counts[coded] = np.minimum(counts[coded], with_code)
+    return counts.T
 
 
 def _rows_to_shuffle(

@@ -18,11 +18,17 @@ def group_numbers(bounds: Integers) -> Integers:
 def count_patients(
     patients: Integers | None, bounds: Integers, chosen: NDArray[np.bool_]
 ) -> Integers:
-    """The number of patients in each group who have a `chosen` row."""
-    groups = group_numbers(bounds)[chosen]
+    """The number of patients in each group who have a `chosen` row, for each row of `chosen`."""
     if patients is not None:
-        groups = np.unique(groups << 32 | patients[chosen]) >> 32
-    return np.bincount(groups, minlength=len(bounds) - 1)
+        groups = group_numbers(bounds)
+        people, person = np.unique(groups << 32 | patients, return_inverse=True)
+        order = np.argsort(person, kind="stable")
+        firsts = np.searchsorted(person[order], np.arange(len(people)))
+        chosen = np.logical_or.reduceat(chosen[..., order], firsts, axis=-1)
+        bounds = np.searchsorted(people >> 32, np.arange(len(bounds)))
+    before = np.zeros((*chosen.shape[:-1], chosen.shape[-1] + 1), np.int64)
+    np.cumsum(chosen, axis=-1, out=before[..., 1:])
+    return before[..., bounds[1:]] - before[..., bounds[:-1]]
 
 
 def group_counts(test: HeldOut, index: Integers | slice, bounds: Integers) -> Table:

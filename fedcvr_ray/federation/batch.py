@@ -13,7 +13,7 @@ from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.algorithm.server import Diverged, Server, ServerState
 from fedcvr_ray.arrays import Floats, Table, stacked
 from fedcvr_ray.federation.checkpoint import Checkpoint, Saved, restore, save
-from fedcvr_ray.federation.cost import run_seconds
+from fedcvr_ray.federation.cost import seconds_of
 from fedcvr_ray.federation.placement import stacks_of
 from fedcvr_ray.federation.records import baseline_record, failed_record, federated_record
 from fedcvr_ray.federation.worker_group import WorkerGroup
@@ -59,7 +59,7 @@ class RunBatch:
         self.active: dict[str, Progress] = {}
         self.records: list[RunRecord] = []
         self._await_scores: Callable[[], dict[str, Any]] = dict
-        self._unscored_bytes = 0
+        self._unscored_bytes, self._seconds = 0, seconds_of(workers.runs)
         client_states: dict[str, Leaves] = {}
         for run in workers.runs:
             if run.strategy and (failure := attempt(self._begin, run, saved or {}, client_states)):
@@ -76,7 +76,7 @@ class RunBatch:
         self, run: Run, saved: Mapping[str, Saved], client_states: dict[str, Leaves]
     ) -> None:
         server = Server(run)
-        cost = run_seconds(run) / run.settings.rounds
+        cost = self._seconds[run.run_id] / run.settings.rounds
         progress = Progress(run, server, server.first_state(), cost)
         if run.run_id in saved and (point := restore(saved[run.run_id], progress.state)):
             progress.state, progress.seconds = point.state, point.seconds
@@ -156,7 +156,7 @@ class RunBatch:
     def _start_scoring(self, runs: list[Progress]) -> None:
         """Scores in the background, while the next rounds train."""
         self._collect_scores()
-        histories = {each.run.run_id: np.stack(each.unscored) for each in runs if each.unscored}
+        histories = {each.run.run_id: np.array(each.unscored) for each in runs if each.unscored}
         for progress in runs:
             progress.unscored = []
         self._unscored_bytes -= sum(history.nbytes for history in histories.values())

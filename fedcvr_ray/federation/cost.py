@@ -3,26 +3,34 @@
 The constants were fitted on one core of the machine that docs/performance.md names.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from fedcvr_ray.algorithm.run import Run
+from fedcvr_ray.algorithm.stack import can_stack, stack_key
 from fedcvr_ray.arrays import Doubles, Integers, spans
 from fedcvr_ray.strategies.traits import Use
 
 FLOPS = 9e10
-SECONDS_PER_ROW = 1.5e-8
+SECONDS_PER_ROW = 7e-9
 SECONDS_PER_WEIGHT_STEP = 3e-10
 SECONDS_PER_NOISY_WEIGHT = 1e-9
 SECONDS_PER_TORCH_STEP = 2e-4
 SECONDS_PER_OPACUS_STEP = 1.5e-3
 SECONDS_PER_SYNTHETIC_ROW = 2e-7
-SECONDS_PER_SHARD = 3e-5
+SECONDS_PER_CALL = 3e-5
+SECONDS_PER_CLIENT = 7e-8
+SECONDS_PER_SERVER_ROUND = 3e-5
 SECONDS_PER_SERVER_WEIGHT = 2.5e-8
-SECONDS_PER_SCORED_ROW = 3e-8
-SECONDS_PER_RUN = 0.02
+SECONDS_PER_SCORED_ROW = 1.5e-8
+SECONDS_PER_RUN = 0.005
+SECONDS_PER_SITE = 6e-5
 SECONDS_PER_BOOSTED_ROW = 5e-5
 BYTES_PER_ROUND = 800
 SAMPLE = 256
+MOST_SITES_WITH_OWN_ACTORS = 8
+"""More sites than this share one actor for each core, since every actor is a process."""
 CHECKPOINT_COPIES = 4
 """How many times the clients' state is in memory while a checkpoint is on its way to the disk."""
 SYNTHETIC_ROWS = "the synthetic rows that are drawn together"
@@ -48,12 +56,12 @@ def round_seconds(run: Run, bounds: Integers) -> Doubles:
         per_step += SECONDS_PER_TORCH_STEP if private is None else SECONDS_PER_OPACUS_STEP
     rows = rows * (run.layout.training_rows / run.layout.training_patients)
     each = rows * (run.model.row_flops / FLOPS + SECONDS_PER_ROW) + (steps + 2) * per_step
-    each *= max(1, run.traits.passes)
+    each = (each + SECONDS_PER_CLIENT) * max(1, run.traits.passes)
     if settings.rows_per_client:
         each += sizes * SECONDS_PER_SYNTHETIC_ROW
     answering = run.schedule.rate * (1 - settings.client_dropout)
     totals: Doubles = np.add.reduceat(each * strides, np.cumsum(sampled) - sampled)
-    return totals * answering + SECONDS_PER_SHARD
+    return totals * answering
 
 
 def whole_round_seconds(run: Run) -> float:
@@ -71,7 +79,7 @@ def evaluation_seconds(run: Run) -> float:
     each_round = scored_rows * (run.model.row_flops / 3 / FLOPS + SECONDS_PER_SCORED_ROW)
     if run.strategy is None:
         each_round += whole_round_seconds(run)
-    return SECONDS_PER_RUN + settings.rounds * each_round
+    return SECONDS_PER_RUN + SECONDS_PER_SITE * len(run.layout.sites) + settings.rounds * each_round
 
 
 def run_seconds(run: Run) -> float:
@@ -80,10 +88,21 @@ def run_seconds(run: Run) -> float:
         return evaluation_seconds(run)
     each_round = (
         whole_round_seconds(run)
-        + SECONDS_PER_SHARD * len(run.layout.sites)
+        + SECONDS_PER_SERVER_ROUND
         + SECONDS_PER_SERVER_WEIGHT * run.model.size
     )
+    if not can_stack(run):
+        each_round += SECONDS_PER_CALL * min(len(run.layout.sites), MOST_SITES_WITH_OWN_ACTORS)
     return evaluation_seconds(run) + run.settings.rounds * each_round
+
+
+def seconds_of(runs: Iterable[Run]) -> dict[str, float]:
+    """`run_seconds` by run id. Runs that could share a stack share an estimate."""
+    known: dict[object, float] = {}
+    keys = ((run, stack_key(run) if run.strategy else run.run_id) for run in runs)
+    return {
+        run.run_id: known.get(key) or known.setdefault(key, run_seconds(run)) for run, key in keys
+    }
 
 
 def run_bytes(run: Run, features: int) -> dict[str, int]:

@@ -11,7 +11,7 @@ from fedcvr_ray.algorithm.messages import Failure, StackReply, StackRequest, att
 from fedcvr_ray.algorithm.round import client_round
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.arrays import ClientRows, Floats, Integers, Table, joined
-from fedcvr_ray.datasets.clients.site_clients import SiteClients
+from fedcvr_ray.datasets.clients.site_clients import SiteClients, describe
 from fedcvr_ray.datasets.schema import Schema
 from fedcvr_ray.datasets.sites import Site
 from fedcvr_ray.federation.placement import Shard, Stack
@@ -33,7 +33,7 @@ class Institution:
         """Replaces the stacks that it serves. Returns those that could not start."""
         self.schema, self.sites = schema, {site.name: site for site in sites}
         self.blocks: dict[str, list[ClientBlock]] = {}
-        self.site_clients: dict[str, list[tuple[Shard, SiteClients]]] = defaultdict(list)
+        self.described: dict[str, dict[int, list[SiteClients]]] = defaultdict(dict)
         self._matrices: dict[tuple[int, ...], tuple[list[Floats], Floats]] = {}
         by_stack = defaultdict(list)
         for assignment in sorted(assignments, key=lambda each: each[1].start):
@@ -51,10 +51,10 @@ class Institution:
             start, stop = shards[0].start, shards[-1].stop
             rows: ClientRows | RowSource
             if first.settings.rows_per_client:
-                rows = partial(_drawn, first, self._site_clients(first, shards[0]), start)
+                rows = partial(_drawn, first, self._site_clients(first, shards[0], start), start)
             else:
                 parts = [
-                    self._site_clients(run, shard).rows(np.arange(shard.start, shard.stop))
+                    self._site_clients(run, shard, start).rows(np.arange(shard.start, shard.stop))
                     for run in stack
                     for shard in shards
                 ]
@@ -63,10 +63,11 @@ class Institution:
             state = [np.concatenate(parts) for parts in zip(*saved, strict=True)] if saved else None
             self.blocks[first.run_id].append(ClientBlock(stack, start, stop, rows, state))
 
-    def _site_clients(self, run: Run, shard: Shard) -> SiteClients:
+    def _site_clients(self, run: Run, shard: Shard, block: int) -> SiteClients:
         site = self.sites[shard.site]
         clients = SiteClients(site, self.schema, run.settings, run.layout, run.validating)
-        self.site_clients[run.run_id].append((shard, clients))
+        if shard.start == clients.first:
+            self.described[run.run_id].setdefault(block, []).append(clients)
         return clients
 
     def _neighbours(self, assignments: list[Assignment]) -> Iterator[list[Assignment]]:
@@ -112,13 +113,12 @@ class Institution:
         blocks = self.blocks[run_id]
         return attempt(lambda: [(each.start, each.personal_weights(weights)) for each in blocks])
 
-    def describe(self, run_ids: Sequence[str]) -> list[tuple[str, Shard, Table]]:
-        """Returns how each site is divided, from whoever holds the site's first client."""
+    def describe(self, run_ids: Sequence[str]) -> list[tuple[str, int, Table]]:
+        """Returns how sites are divided, for each block's sites whose first client it holds."""
         return [
-            (run_id, shard, clients.describe())
+            (run_id, sites[0].first, describe(sites))
             for run_id in run_ids
-            for shard, clients in self.site_clients.get(run_id, [])
-            if shard.start == clients.first
+            for sites in self.described.get(run_id, {}).values()
         ]
 
 

@@ -8,9 +8,10 @@ from typing import Literal, NamedTuple
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.algorithm.stack import stack_key
 from fedcvr_ray.federation.cost import (
+    MOST_SITES_WITH_OWN_ACTORS,
     evaluation_seconds,
     round_seconds,
-    run_seconds,
+    seconds_of,
     whole_round_seconds,
 )
 
@@ -37,8 +38,6 @@ class PlacedShard(NamedTuple):
 Placement = dict[str, list[PlacedShard]]
 """Each institution actor's shards, by the actor's name. The busiest actor comes first."""
 
-MOST_SITES_WITH_OWN_ACTORS = 8
-"""More sites than this share one actor for each core, since every actor is a process."""
 SECONDS_WORTH_AN_ACTOR = 0.5
 """A further actor must save more time than it takes to start."""
 MOST_RUNS_IN_A_STACK = 32
@@ -74,7 +73,7 @@ def institution_count(runs: Sequence[Run], actors: Actors, cores: int) -> int:
 
 def evaluation_worker_count(runs: Sequence[Run], cores: int) -> int:
     """Gives evaluation as large a share of the cores as it has of the work."""
-    share = sum(map(evaluation_seconds, runs)) / sum(map(run_seconds, runs))
+    share = sum(map(evaluation_seconds, runs)) / sum(seconds_of(runs).values())
     return max(1, math.floor(cores * share + 0.5))
 
 

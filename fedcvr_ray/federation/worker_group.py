@@ -166,7 +166,7 @@ class WorkerGroup:
         calls = (each.submit(Institution.describe, run_ids) for each in institutions)
         parts = [part for parts in gather(self.pool, calls) for part in parts]
         tables: dict[str, list[Table]] = {run_id: [] for run_id in run_ids}
-        for run_id, _, table in sorted(parts, key=lambda part: part[1].start):
+        for run_id, _, table in sorted(parts, key=itemgetter(1)):
             tables[run_id].append(table)
         return {run_id: stacked(own) for run_id, own in tables.items()}
 

@@ -33,6 +33,8 @@ class Slot:
     final: Identity
     """Until the choice is made, the middle candidate stands in."""
     choice: Choice | None = None
+    entry: Entry | None = None
+    """Its line in the manifest, once that can no longer change."""
 
     @property
     def decided(self) -> bool:
@@ -134,7 +136,7 @@ class StudyPlan:
             | {name: _asked(slot, name) for name in axes}
             for slot in self.slots
         }
-        entries = [entry for slot in self.slots if (entry := self._entry(slot))]
+        entries = [entry for slot in self.slots if (entry := slot.entry or self._entry(slot))]
         return Manifest(info, list(cells.values()), entries)
 
     def _entry(self, slot: Slot) -> Entry | None:
@@ -152,7 +154,8 @@ class StudyPlan:
         }
         group, search = slot.cell.title, slot.choice.candidates if slot.choice else []
         if slot.decided:
-            return Entry(slot.final.run_id, labels, group, search)
+            slot.entry = Entry(slot.final.run_id, labels, group, search)
+            return slot.entry
         # A choice among fewer candidates would be unfair, so the failed one stands for the run.
         failed = (each.run_id for each in slot.trials if self.store.has_failed(each.run_id))
         return next((Entry(run_id, labels, group) for run_id in failed), None)

@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 from fedcvr_ray.datasets.clients.layout import plan_layout
-from fedcvr_ray.datasets.clients.site_clients import SiteClients
+from fedcvr_ray.datasets.clients.site_clients import SiteClients, describe
 from fedcvr_ray.datasets.held_out import held_out, site_training_rows
 from fedcvr_ray.datasets.splits import split_site
 from fedcvr_ray.errors import InputError
@@ -68,7 +68,7 @@ def test_the_feature_partition_makes_age_bands(five, clients_of, rows_per_client
 
 def test_describe_gives_the_quantiles(five, clients_of):
     layout, clients = clients_of(five, clients=100, partition="quantity")
-    table, sizes = clients.describe(), everyone(layout, clients).sizes
+    table, sizes = describe([clients]), everyone(layout, clients).sizes
     assert table["client_rows"][[0, 5, 10]].tolist() == [sizes.min(), np.median(sizes), sizes.max()]
     assert sizes.max() > 5 * np.median(sizes)
     assert set(table["rows"]) == {3390}

@@ -1,8 +1,10 @@
 """A site's clients in one run: its real training rows divided, or synthetic rows drawn."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from fedcvr_ray.arrays import ClientRows, Doubles, Integers, Table
+from fedcvr_ray.arrays import ClientRows, Doubles, Integers, Table, joined
 from fedcvr_ray.datasets import splits
 from fedcvr_ray.datasets.clients import partitions
 from fedcvr_ray.datasets.clients.layout import Layout, concentration
@@ -24,9 +26,9 @@ class SiteClients:
         self, site: Site, schema: Schema, settings: Settings, layout: Layout, validating: bool
     ) -> None:
         position = layout.positions[site.name]
-        self._name = site.name
-        self.first, end = map(int, layout.bounds[position : position + 2])
-        self._count = end - self.first
+        self.name = site.name
+        self.first, end = layout.bounds[position : position + 2].tolist()
+        self.count = end - self.first
         self._synthetic = None
         training = splits.split_patients(site, settings, validating).training
         if settings.rows_per_client:
@@ -36,7 +38,7 @@ class SiteClients:
             real, _ = site.roster.rows(training)
             rng = stream(layout.seed, "synthetic clients", position)
             self._synthetic = SyntheticClients(
-                site.values[real], site.labels[real], scaler, settings, rng, self._count
+                site.values[real], site.labels[real], scaler, settings, rng, self.count
             )
             return
         features = site.features
@@ -53,7 +55,7 @@ class SiteClients:
             ages = roster.highest(site.values[:, schema.position(schema.age or "")])
             dealt = partitions.by_age(dealt, ages)
         index, visits = roster.rows(dealt)
-        starts = np.cumsum(sizes) - sizes
+        starts = sizes.cumsum() - sizes
         self._divided = ClientRows(features, site.labels, index, starts, sizes, visits)
         self._stored = self._divided
         if settings.resample:
@@ -70,32 +72,46 @@ class SiteClients:
             return self._synthetic.draw(own)
         return self._stored.of(own)
 
-    def describe(self) -> Table:
-        """Quantiles of the clients' labelled patients and prevalences, before any resampling."""
-        if self._synthetic:
-            sampled = min(self._count, max(1, DESCRIBED_ROWS // self._synthetic.size))
-            rows = self._synthetic.draw(np.arange(sampled) * self._count // sampled)
-        else:
-            rows = self._divided
-        by_row, patients = rows.by_row(), rows.sizes
-        if rows.visits is not None:
-            patients = _client_sums(np.diff(rows.visits) > 0, rows)
-        total = self._count * self._synthetic.size if self._synthetic else int(patients.sum())
-        positives, filled = _client_sums(rows.labels[rows.index] > 0, by_row), by_row.sizes > 0
-        shares = positives[filled] / by_row.sizes[filled] if filled.any() else np.array([np.nan])
-        return {
-            "site": np.full(len(QUANTILES), self._name),
-            "clients": np.full(len(QUANTILES), self._count),
-            "rows": np.full(len(QUANTILES), total),
-            "quantile": QUANTILES,
-            "client_rows": _deciles(patients),
-            "client_prevalence": _deciles(shares),
-        }
+    def described_rows(self) -> ClientRows:
+        """The rows before any resampling, or those of a sample of the synthetic clients."""
+        if not self._synthetic:
+            return self._divided
+        sampled = min(self.count, max(1, DESCRIBED_ROWS // self._synthetic.size))
+        return self._synthetic.draw(np.arange(sampled) * self.count // sampled)
 
 
-def _deciles(values: np.ndarray) -> Doubles:
-    """As `np.quantile`, whose overhead would be half of a run's time with hundreds of sites."""
-    return np.interp(QUANTILES * (len(values) - 1), np.arange(len(values)), np.sort(values))
+def describe(sites: Sequence[SiteClients]) -> Table:
+    """Quantiles of each site's clients' labelled patients and prevalences."""
+    samples = [site.described_rows() for site in sites]
+    # Only the labels are read, so the matrices of features are not joined.
+    rows = joined(samples, lambda parts: parts[0] if parts[0].ndim > 1 else np.concatenate(parts))
+    by_row, patients = rows.by_row(), rows.sizes
+    if rows.visits is not None:
+        patients = _client_sums(np.diff(rows.visits) > 0, rows)
+    clients = np.array([site.count for site in sites])
+    sampled = np.array([len(sample.sizes) for sample in samples])
+    owners = np.repeat(np.arange(len(sites)), sampled)
+    totals = np.bincount(owners, patients).astype(np.int64) * clients // sampled
+    positives = _client_sums(rows.labels[rows.index] > 0, by_row)
+    shares = positives / np.where(by_row.sizes > 0, by_row.sizes, np.nan)
+    return {
+        "site": np.repeat([site.name for site in sites], len(QUANTILES)),
+        "clients": np.repeat(clients, len(QUANTILES)),
+        "rows": np.repeat(totals, len(QUANTILES)),
+        "quantile": np.tile(QUANTILES, len(sites)),
+        "client_rows": _deciles(patients, owners),
+        "client_prevalence": _deciles(shares, owners),
+    }
+
+
+def _deciles(values: np.ndarray, owners: Integers) -> Doubles:
+    """`np.nanquantile` of each owner's values, for all owners at once."""
+    ordered = values[np.lexsort((values, owners))]
+    firsts = np.searchsorted(owners, np.arange(owners[-1] + 1))[:, None]
+    places = QUANTILES * np.maximum(np.bincount(owners, ~np.isnan(values)) - 1, 0)[:, None]
+    below, above = (ordered[firsts + at(places).astype(np.int64)] for at in (np.floor, np.ceil))
+    deciles: Doubles = below + (above - below) * (places % 1)
+    return deciles.ravel()
 
 
 def _client_sums(flags: np.ndarray, clients: ClientRows) -> Integers:
