@@ -16,3 +16,9 @@ CALIBRATION = ("calibration_slope", "observed_expected")
 MEASURES = (*METRICS, "rounds_to_95", "late_stability")
 """What runs can be compared on: the metrics, and two figures of how they were reached."""
 LOWER_IS_BETTER = ("brier", "log_loss", "rounds_to_95", "late_stability")
+EQUATION_NOTE = (
+    "The risk is 1/(1 + exp(−L)), where L is the intercept plus each coefficient times its term, "
+    "in the column's own unit. A term such as NAME=CODE is 1 for that code and else 0. Wald's "
+    "intervals are given only for a fit without noise that has reached the maximum likelihood, "
+    "on one row for each patient. An odds ratio is adjusted for the other terms, and is not causal."
+)

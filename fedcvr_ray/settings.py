@@ -20,6 +20,7 @@ Share = Annotated[float, Interval(gt=0, le=1)]
 BelowOne = Annotated[float, Interval(ge=0, lt=1)]
 Inside = Annotated[float, Interval(gt=0, lt=1)]
 BASELINES = ("site-only", "pooled", "pooled-logistic", "pooled-boosting", "site-prevalence")
+SCORE_PREFIX = "column:"
 BUILT_IN_SITES = ("cardio5", "ist", "flamby", "synthetic")
 BUILT_IN_SCHEMAS = ("cardio", "ist", "ist-early-death")
 NOISE_SETTINGS = ("sigma", "epsilon", "epsilon_patient")
@@ -28,6 +29,15 @@ NOISE_SETTINGS = ("sigma", "epsilon", "epsilon_patient")
 
 STRATEGY_SETTINGS = ("server_lr", "beta1", "beta2", "tau", "mu")
 """Those that matter only to a strategy whose constructor has them."""
+
+
+def score_column(strategy: str) -> str | None:
+    """The NAME of the baseline `column:NAME`. None for any other strategy."""
+    return strategy.removeprefix(SCORE_PREFIX) if strategy.startswith(SCORE_PREFIX) else None
+
+
+def is_baseline(strategy: str) -> bool:
+    return strategy in BASELINES or strategy.startswith(SCORE_PREFIX)
 
 
 def is_built_in_model(name: str) -> bool:
@@ -92,7 +102,22 @@ class Settings:
         "scale by the schema's constants, or by each site's training rows (flamby: as FLamby does)",
     )
     holdout: str | None = setting(
-        None, "Data", "a site that does not train and is the whole test set; each sweeps them"
+        None,
+        "Data",
+        "a site or group that does not train and is the whole test set; each sweeps them",
+        shown="each with holdout_by, else none",
+    )
+    holdout_by: str | None = setting(
+        None, "Data", "a column that groups sites, such as their country; holdout then names groups"
+    )
+    site_count: Count | Literal["all"] | None = setting(
+        None,
+        "Data",
+        "train on this many sites, drawn by the seed; the test rows stay the same",
+        shown="all",
+    )
+    row_share: Share = setting(
+        1.0, "Data", "train on this share of each site's training patients, drawn by the seed"
     )
     resample: Literal["smote-tomek"] | None = setting(
         None, "Data", "balance the classes in each client's training rows"
@@ -186,7 +211,7 @@ class Settings:
         "fedcvr",
         "Strategy",
         "fedavg, fedavgm, fedprox, scaffold, fedadam, fedyogi, fedadagrad, fedcvr, file.py:Name, "
-        "or a baseline: " + ", ".join(BASELINES),
+        f"or a baseline: {', '.join(BASELINES)}, or column:NAME for a risk score in the file",
     )
     server_lr: Positive | None = setting(
         None, "Strategy", "the server's learning rate", shown="by strategy", search="grid"
@@ -291,6 +316,11 @@ class Settings:
     )
     search_metric: Metric = setting("log_loss", "Evaluation", "what a search optimises")
     report_metric: Metric = setting("auc", "Evaluation", "what leads the report")
+    margin: NonNegative = setting(
+        0.01,
+        "Evaluation",
+        "the loss in report_metric, against the pooled model, that counts as none",
+    )
     validation_share: Inside = setting(
         0.2, "Evaluation", "the share of training rows that a search validates on"
     )
@@ -310,6 +340,8 @@ class Settings:
     """The further settings that a user's strategy declares."""
     model_settings: Mapping[str, Any] = field(default_factory=dict)
     """The arguments of a user's model."""
+    drawn_sites: frozenset[int] | None = None
+    """The numbers of the `site_count` sites. The planner draws them."""
 
     def training_seed(self, validating: bool) -> int:
         """The seed of the first weights, the partition, the batches and a benchmark's noise.

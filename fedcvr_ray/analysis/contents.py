@@ -10,6 +10,7 @@ from fedcvr_ray.analysis.evidence.comparisons import comparison_rows
 from fedcvr_ray.analysis.evidence.standings import standings
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.prose.answer import answer_paragraphs
+from fedcvr_ray.analysis.prose.board import Answer, plain_answers
 from fedcvr_ray.analysis.prose.guarantees import privacy_paragraphs
 from fedcvr_ray.analysis.prose.methods import methods_paragraphs
 from fedcvr_ray.analysis.tables import detail_tables, result_tables
@@ -25,6 +26,8 @@ class Section:
     tables: list[ReportTable] = field(default_factory=list)
     files_only: list[ReportTable] = field(default_factory=list)
     """Tables that are too long to read on a page."""
+    answers: list[Answer] = field(default_factory=list)
+    folded: bool = True
 
 
 def sections(evidence: Evidence) -> list[Section]:
@@ -35,8 +38,9 @@ def sections(evidence: Evidence) -> list[Section]:
     # Figures of single models show the first of the settings where the most can be compared.
     focus = max(settings, key=lambda standing: sum(bool(cell.ok) for cell in standing.ranked))
     found = [
+        Section("Answer", answers=plain_answers(evidence, settings), folded=False),
         Section(
-            "Answer",
+            "The answer in detail",
             answer_paragraphs(evidence, settings, tests),
             tables=[result_tables.best(evidence, settings)],
         ),
@@ -80,4 +84,8 @@ def sections(evidence: Evidence) -> list[Section]:
     for section in found:
         for tables in (section.tables, section.files_only):
             tables[:] = [table for table in tables if table.rows]
-    return [section for section in found if section.paragraphs or section.charts or section.tables]
+    return [
+        section
+        for section in found
+        if section.answers or section.paragraphs or section.charts or section.tables
+    ]

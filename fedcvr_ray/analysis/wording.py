@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fedcvr_ray.measures import CALIBRATION
-from fedcvr_ray.privacy.rounding import up_to_decimals, up_to_figures
+from fedcvr_ray.rounding import up_to_decimals, up_to_figures
 
 MISSING = "–"
 METRIC_NAMES = {

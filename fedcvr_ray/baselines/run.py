@@ -5,9 +5,12 @@ import numpy as np
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.baselines.common import BaselineResult, real_rows, site_logits
 from fedcvr_ray.baselines.networks import train_networks
+from fedcvr_ray.baselines.score import score_logits
 from fedcvr_ray.datasets.sites import Dataset
+from fedcvr_ray.evaluation.conclusion import conclude_logits
 from fedcvr_ray.evaluation.evaluator import Evaluator
 from fedcvr_ray.evaluation.risk import logits_of
+from fedcvr_ray.settings import score_column
 
 __all__ = ["BaselineResult", "run_baseline"]
 
@@ -19,6 +22,9 @@ def run_baseline(dataset: Dataset, run: Run) -> BaselineResult:
         return train_networks(run, evaluator, pooled=settings.strategy == "pooled")
     if settings.strategy == "site-prevalence":
         return _site_prevalence(evaluator)
+    if column := score_column(settings.strategy):
+        logits = score_logits(dataset, settings, column, run.validating)
+        return BaselineResult(conclude_logits(evaluator.test, logits, settings, run.validating))
     # Importing scikit-learn takes over a second, so only these two pay for it.
     from fedcvr_ray.baselines.classical import pooled_boosting, pooled_logistic
 

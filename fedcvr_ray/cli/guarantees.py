@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedcvr_ray.cli.flags import add_setting_flags, given_settings
 from fedcvr_ray.errors import InputError
-from fedcvr_ray.privacy.rounding import format_delta, format_epsilon
+from fedcvr_ray.rounding import format_delta, format_epsilon
 
 if TYPE_CHECKING:
     from fedcvr_ray.algorithm.run import Run

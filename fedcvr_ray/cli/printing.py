@@ -21,7 +21,7 @@ from fedcvr_ray.analysis.prose.context import tuning
 from fedcvr_ray.analysis.prose.guarantees import withheld_rounds
 from fedcvr_ray.analysis.wording import counted, defined_in, score_and_spread
 from fedcvr_ray.federation.cost import run_seconds
-from fedcvr_ray.privacy.rounding import format_delta, up_to_decimals
+from fedcvr_ray.rounding import format_delta, up_to_decimals
 from fedcvr_ray.settings import NOISE_SETTINGS
 from fedcvr_ray.workflow.options import Options
 from fedcvr_ray.workflow.sweep import Outcome, Sweep

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from fedcvr_ray.arrays import Floats, Integers
 from fedcvr_ray.datasets import splits
+from fedcvr_ray.datasets.members import is_held_out
 from fedcvr_ray.datasets.scaling import Scaler, fitted_scaler, fixed_scaler, measurements
 from fedcvr_ray.datasets.schema import Schema
 from fedcvr_ray.datasets.sites import Dataset, Site
@@ -50,12 +51,19 @@ def site_training_rows(
     return _inputs(site, rows, schema, settings, validating), site.labels[rows]
 
 
-def held_out(dataset: Dataset, settings: Settings, validating: bool) -> HeldOut:
-    schema, sites = dataset.schema, dataset.sites
+def held_out_rows(
+    dataset: Dataset, settings: Settings, validating: bool
+) -> list[tuple[Site, Integers]]:
+    """Each site that has held-out rows, with their positions."""
+    sites = dataset.sites
     if settings.holdout is not None:
-        sites = tuple(site for site in sites if (site.name == settings.holdout) != validating)
+        sites = tuple(site for site in sites if is_held_out(site, settings) != validating)
     parts = [(site, splits.split_site(site, settings, validating).held_out) for site in sites]
-    parts = [(site, rows) for site, rows in parts if len(rows)]
+    return [(site, rows) for site, rows in parts if len(rows)]
+
+
+def held_out(dataset: Dataset, settings: Settings, validating: bool) -> HeldOut:
+    schema, parts = dataset.schema, held_out_rows(dataset, settings, validating)
     patients = [site.patients[rows] for site, rows in parts if site.patients is not None]
     return HeldOut(
         np.concatenate([_inputs(site, rows, schema, settings, validating) for site, rows in parts]),

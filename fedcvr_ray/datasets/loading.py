@@ -31,6 +31,13 @@ from fedcvr_ray.datasets.reading.identifiers import (
     read_sites,
     repeating_identifiers,
 )
+from fedcvr_ray.datasets.reading.named import (
+    NO_COLUMNS,
+    Named,
+    SiteColumns,
+    read_named,
+    without_named,
+)
 from fedcvr_ray.datasets.reading.rows import Reading, one_class_error, read_rows
 from fedcvr_ray.datasets.reading.schema_file import BUNDLED, SchemaSource, load_schema, parse_schema
 from fedcvr_ray.datasets.reading.sheet import Sheet
@@ -63,6 +70,7 @@ class _File:
     patients: pa.ChunkedArray | None
     repeating: str | None
     doubts: list[Doubt]
+    named: list[SiteColumns]
 
 
 def load_dataset(
@@ -70,6 +78,7 @@ def load_dataset(
     schema: SchemaSource | None = None,
     site_column: str | None = None,
     heterogeneity: float | None = None,
+    named: Named = NO_COLUMNS,
 ) -> Dataset:
     """No `schema` means the data set's own. `heterogeneity` is for the synthetic sites."""
     built_in = sites if isinstance(sites, str) and sites in BUILT_IN_SITES else None
@@ -79,16 +88,19 @@ def load_dataset(
         raise InputError(f'sites = "{built_in}" brings its own schema. Unset schema.')
     if site_column is not None and (built_in or isinstance(sites, Mapping) or _is_folder(sites)):
         raise InputError("site_column divides one file into sites. Give one file, or unset it.")
-    if built_in == "ist":
-        return _stroke_trial(schema_text(load_schema(schema)))
-    if built_in and schema == "cardio":
+    as_bundled = built_in in ("flamby", "synthetic") or (built_in == "cardio5" and not named.keys)
+    if built_in and as_bundled and schema == "cardio":
         return _built_in(built_in, 1.0 if heterogeneity is None else heterogeneity)
-    described = load_schema(schema)
-    if built_in:
-        return _from_table(dict.fromkeys(CREDITS, "bundled"), described)
-    if isinstance(sites, Mapping):
-        return _from_table(sites, described)
-    return _from_source(sites, described, site_column)
+    described, warnings = without_named(load_schema(schema), named)
+    if built_in == "ist":
+        dataset = _stroke_trial(schema_text(described), named)
+    elif built_in:
+        dataset = _from_table(dict.fromkeys(CREDITS, "bundled"), described, named)
+    elif isinstance(sites, Mapping):
+        dataset = _from_table(sites, described, named)
+    else:
+        dataset = _from_source(sites, described, site_column, named)
+    return replace(dataset, warnings=warnings + dataset.warnings) if warnings else dataset
 
 
 @lru_cache(maxsize=8)
@@ -97,16 +109,20 @@ def _built_in(name: str, heterogeneity: float) -> Dataset:
     if name == "synthetic":
         return synthetic_dataset(heterogeneity)
     names = UCI_SITES if name == "flamby" else CREDITS
-    dataset = _from_table(dict.fromkeys(names, "bundled"), load_schema("cardio"))
+    dataset = _from_table(dict.fromkeys(names, "bundled"), load_schema("cardio"), NO_COLUMNS)
     return as_flamby(dataset) if name == "flamby" else dataset
 
 
 @lru_cache(maxsize=4)
-def _stroke_trial(schema_toml: str) -> Dataset:
+def _stroke_trial(schema_toml: str, named: Named) -> Dataset:
     """Its rows are public, so those without a label are simply not part of it."""
-    whole = _divide(BUNDLED / "ist.csv.gz", parse_schema(schema_toml), "HOSPNUM", bundled=True)
+    whole = _divide(
+        BUNDLED / "ist.csv.gz", parse_schema(schema_toml), "HOSPNUM", named, bundled=True
+    )
     kept = tuple(replace(site, unlabelled=None) for site in whole.sites if len(site.labels))
-    return Dataset(whole.schema, kept, public=True, credits=[IST_CREDIT])
+    return Dataset(
+        whole.schema, kept, public=True, credits=[IST_CREDIT], removed_rows=whole.unlabelled[0]
+    )
 
 
 def read_for_prediction(
@@ -130,24 +146,24 @@ def _is_folder(source: object) -> bool:
     return isinstance(source, str | Path) and Path(source).expanduser().is_dir()
 
 
-def _from_source(source: Source, schema: Schema, site_column: str | None) -> Dataset:
+def _from_source(source: Source, schema: Schema, site_column: str | None, named: Named) -> Dataset:
     if not isinstance(source, Source) or (isinstance(source, str) and not source):
         raise InputError("sites must be a name, a path, a DataFrame or a table of sites.")
     if not isinstance(source, pd.DataFrame):
         source = Path(source).expanduser()
         if source.is_dir():
-            return _from_folder(source, schema)
+            return _from_folder(source, schema, named)
         if not source.exists():
             names = ", ".join(BUILT_IN_SITES)
             hint = suggestion(str(source), BUILT_IN_SITES) or f" Give a path, or {names}."
             raise InputError(f"sites: there is no file or folder {source}.{hint}")
     if site_column is None:
         name = unpacked(source).stem if isinstance(source, Path) else "site"
-        return _from_table({name: source}, schema)
-    return _divide(source, schema, site_column)
+        return _from_table({name: source}, schema, named)
+    return _divide(source, schema, site_column, named)
 
 
-def _from_folder(folder: Path, schema: Schema) -> Dataset:
+def _from_folder(folder: Path, schema: Schema, named: Named) -> Dataset:
     paths, others = files_in(folder)
     table: dict[str, Path] = {}
     for path in paths:
@@ -156,13 +172,13 @@ def _from_folder(folder: Path, schema: Schema) -> Dataset:
                 f"{table[name]} and {path.name} would both be the site {name}. "
                 "Remove or rename one."
             )
-    dataset = _from_table(table, schema)
+    dataset = _from_table(table, schema, named)
     text = "it was not read. If it is a site, save it as .csv."
     unread = once_each(Doubt("unread", str(path), text) for path in others)
     return replace(dataset, warnings=unread + dataset.warnings)
 
 
-def _from_table(table: Mapping[str, Any], schema: Schema) -> Dataset:
+def _from_table(table: Mapping[str, Any], schema: Schema, named: Named) -> Dataset:
     if not 0 < len(table) <= MAX_SITES:
         raise InputError(f"sites names {len(table):,} sites. Give 1 to {MAX_SITES:,}.")
     sites, files, bundled = [], [], []
@@ -175,7 +191,7 @@ def _from_table(table: Mapping[str, Any], schema: Schema) -> Dataset:
         else:
             source, units = _own_source(name, entry)
         sheet = read_sheet(source, dict(schema.spellings), f"the DataFrame of {name}")
-        files.append(_read_file(sheet, schema, units, np.zeros(sheet.rows, np.int64)))
+        files.append(_read_file(sheet, schema, units, np.zeros(sheet.rows, np.int64), named))
         read = files[-1].read
         site = make_site(name, read.values, read.labels, schema, read.absent, read.ignored)
         sites.append(replace(site, positions=sheet.positions))
@@ -204,13 +220,15 @@ def _own_source(name: str, entry: Any) -> tuple[Source, dict[str, str]]:
     return source, dict(units)
 
 
-def _divide(source: Source, schema: Schema, site_column: str, bundled: bool = False) -> Dataset:
+def _divide(
+    source: Source, schema: Schema, site_column: str, named: Named, bundled: bool = False
+) -> Dataset:
     """One site for each value of a column, in alphabetical order, like the files of a folder."""
     if name_key(site_column) in dict(schema.spellings):
         raise InputError(f"site_column = {site_column!r} is in the schema too. Remove it there.")
     sheet = read_sheet(source, {*dict(schema.spellings), name_key(site_column)})
     names, owners = read_sites(sheet, site_column)
-    file = _read_file(sheet, schema, {}, owners, site_column)
+    file = _read_file(sheet, schema, {}, owners, named, site_column)
     read, order = file.read, np.argsort(owners, kind="stable")
     ignored = tuple(name for name in read.ignored if name_key(name) != name_key(site_column))
     # All rows are scaled in one call, since a call for each of hundreds of sites is slow.
@@ -227,7 +245,12 @@ def _divide(source: Source, schema: Schema, site_column: str, bundled: bool = Fa
 
 
 def _read_file(
-    sheet: Sheet, schema: Schema, units: Mapping[str, str], owners: Integers, *explained: str
+    sheet: Sheet,
+    schema: Schema,
+    units: Mapping[str, str],
+    owners: Integers,
+    named: Named,
+    *explained: str,
 ) -> _File:
     """`owners` numbers each row's site. The `explained` columns do not identify a person."""
     read = read_rows(sheet, schema, units)
@@ -235,11 +258,13 @@ def _read_file(
     if sheet.title_rows:
         text = f"the first {sheet.title_rows} row(s) were taken for a title."
         doubts.append(Doubt("title", sheet.place, text))
+    columns = read_named(sheet, named, owners, schema)
     if schema.patient:
-        return _File(read, read_patients(sheet, schema.patient, schema.missing), None, doubts)
+        patients = read_patients(sheet, schema.patient, schema.missing)
+        return _File(read, patients, None, doubts, columns)
     explained += (*schema.not_patient, schema.label.name, *schema.label.other_names)
     repeating = repeating_identifiers(sheet, owners, explained, schema.missing)
-    return _File(read, None, next(repeating, None), doubts)
+    return _File(read, None, next(repeating, None), doubts, columns)
 
 
 def _assemble(
@@ -262,7 +287,11 @@ def _assemble(
             patients = distinct_by_site(patients, np.repeat(np.arange(len(sites)), sizes))
         parts = np.split(patients, np.cumsum(sizes)[:-1])
         sites = [replace(site, patients=part) for site, part in zip(sites, parts, strict=True)]
-    sites = [site.labelled() for site in sites]
+    named = (columns for file in files for columns in file.named)
+    sites = [
+        (replace(site, **vars(own)) if own.groups or own.scores else site).labelled()
+        for site, own in zip(sites, named, strict=True)
+    ]
     doubts = [doubt for file in files for doubt in file.doubts]
     doubts += [d for site in sites if site.name not in bundled for d in site_doubts(site, schema)]
     return Dataset(

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from fedcvr_ray.arrays import Floats, Integers
+from fedcvr_ray.arrays import Doubles, Floats, Integers
 from fedcvr_ray.datasets.roster import Roster
 from fedcvr_ray.datasets.scaling import fixed_scaler
 from fedcvr_ray.datasets.schema import Schema
@@ -37,6 +37,10 @@ class Site:
     """
     positions: Integers | None = field(default=None, repr=False)
     """Where each row is in the file or DataFrame that it came from, if it came from one."""
+    groups: dict[str, str] = field(default_factory=dict)
+    """Its value of each column that `holdout_by` names."""
+    scores: dict[str, Doubles] = field(default_factory=dict, repr=False)
+    """Its rows' values of each column that a `column:NAME` baseline names."""
     number: int = 0
     """Its position in the data set, which keys its split. `Dataset` sets it."""
     also_elsewhere: Integers | None = field(default=None, repr=False)
@@ -54,6 +58,7 @@ class Site:
             labels=self.labels[rows],
             patients=None if self.patients is None else self.patients[rows],
             positions=None if self.positions is None else self.positions[rows],
+            scores={name: values[rows] for name, values in self.scores.items()},
         )
 
     def labelled(self) -> "Site":
@@ -90,6 +95,8 @@ class Dataset:
     warnings: list[str] = field(default_factory=list)
     repeating_identifier: str | None = None
     """A column that looks like a patient's identifier and repeats, unexplained by the schema."""
+    removed_rows: int = 0
+    """Rows without a label that a bundled data set leaves out altogether."""
 
     def __post_init__(self) -> None:
         rosters = [site.roster.patients for site in self.sites if site.patients is not None]

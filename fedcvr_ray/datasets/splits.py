@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedcvr_ray.arrays import Doubles, Floats, Integers
+from fedcvr_ray.datasets.members import is_drawn, is_held_out
 from fedcvr_ray.datasets.sites import Site
 from fedcvr_ray.settings import Settings
 from fedcvr_ray.streams import stream
@@ -32,10 +33,12 @@ def split_site(site: Site, settings: Settings, validating: bool) -> Split:
 def split_patients(site: Site, settings: Settings, validating: bool) -> Split:
     """Places on the site's roster. When validating, its test patients are in neither part."""
     everyone = np.arange(site.roster.size)
-    if site.name == settings.holdout:
+    if is_held_out(site, settings):
         # A patient who also trains at another site is no test of the model.
         return Split(everyone[:0], everyone[:0] if validating else everyone[~_elsewhere(site)])
     split = _divide(site, everyone, settings, TEST_SHARES[settings.split], "test")
+    if settings.row_share < 1 or not is_drawn(site, settings):
+        split = Split(_taking_part(site, split.training, settings), split.held_out)
     if validating:
         return _divide(site, split.training, settings, settings.validation_share, "validation")
     return split
@@ -43,15 +46,31 @@ def split_patients(site: Site, settings: Settings, validating: bool) -> Split:
 
 def count_split(site: Site, settings: Settings, validating: bool) -> tuple[int, int, int]:
     """The training patients, their rows, and the rows held out."""
-    if site.patients is not None or site.unlabelled_rows or site.name == settings.holdout:
+    if site.patients is not None or site.unlabelled_rows or is_held_out(site, settings):
         split = split_patients(site, settings, validating)
         training, held_out = (len(site.roster.rows(side)[0]) for side in split)
         return len(split.training), training, held_out
     rows = site.roster.size
     kept = _kept(rows, TEST_SHARES[settings.split])
-    if validating:
-        rows, kept = kept, _kept(kept, settings.validation_share)
-    return kept, kept, rows - kept
+    tested, kept = rows - kept, _count_taking_part(site, kept, settings)
+    if validating and kept:
+        tested = kept - _kept(kept, settings.validation_share)
+        return kept - tested, kept - tested, tested
+    return kept, kept, 0 if validating else tested
+
+
+def _taking_part(site: Site, training: Integers, settings: Settings) -> Integers:
+    """Those of a site's training patients who train. A larger share keeps those of a smaller."""
+    if not (count := _count_taking_part(site, len(training), settings)):
+        return training[:0]
+    rng = stream(settings.training_seed(False), "row share", site.number)
+    return rng.permutation(training)[:count]
+
+
+def _count_taking_part(site: Site, training: int, settings: Settings) -> int:
+    if not is_drawn(site, settings):
+        return 0
+    return min(training, max(1, round(settings.row_share * training)))
 
 
 def _divide(site: Site, places: Integers, settings: Settings, share: float, part: str) -> Split:

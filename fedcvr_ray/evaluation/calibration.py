@@ -37,10 +37,12 @@ def calibration_gaps(logits: Floats, labels: Floats) -> dict[str, float]:
     }
 
 
-def calibration_by_group(logits: Floats, labels: Floats, bounds: Integers) -> Table:
-    """The slope and observed/expected of each group of rows, and last of all rows together."""
+def calibration_by_group(
+    logits: Floats, labels: Floats, bounds: Integers, together: bool = True
+) -> Table:
+    """The slope and observed/expected of each group of rows, and last of all rows `together`."""
     groups = len(bounds) - 1
-    slopes = np.full(groups + 1, np.nan)
+    slopes = np.full(groups + together, np.nan)
     starts, ends = np.append(bounds[:-1], 0), np.append(bounds[1:], len(labels))
     _fit_slopes(logits.astype(np.float64), labels.astype(np.float64), starts, ends, slopes)
     group = group_numbers(bounds)
@@ -48,7 +50,8 @@ def calibration_by_group(logits: Floats, labels: Floats, bounds: Integers) -> Ta
         np.append(sums := np.bincount(group, values, groups), sums.sum())
         for values in (labels, risks(logits))
     )
-    return {"calibration_slope": slopes, "observed_expected": ratio(observed, expected)}
+    ratios = ratio(observed, expected)[: len(slopes)]
+    return {"calibration_slope": slopes, "observed_expected": ratios}
 
 
 @jit

@@ -12,8 +12,9 @@ import numpy as np
 from fedcvr_ray.arrays import Floats, Integers, Table
 from fedcvr_ray.datasets.held_out import HeldOut
 from fedcvr_ray.datasets.schema import Input
+from fedcvr_ray.evaluation.auc_errors import auc_errors
 from fedcvr_ray.evaluation.calibration import calibration_by_group, calibration_gaps
-from fedcvr_ray.evaluation.curves import best_threshold, curve_table
+from fedcvr_ray.evaluation.curves import best_threshold, curve_table, net_benefit_table
 from fedcvr_ray.evaluation.importance import MOST_FEATURES, auc_drops, patients_behind
 from fedcvr_ray.evaluation.metrics import group_metrics, run_metrics, tally
 from fedcvr_ray.evaluation.patients import group_counts, large_sites, total_counts
@@ -64,7 +65,23 @@ def conclude(
         ]
         return np.concatenate(parts, axis=1, dtype=np.float32)
 
-    logits = logits_of(test.features[None], test.bounds)[0]
+    found = conclude_logits(
+        test, logits_of(test.features[None], test.bounds)[0], settings, validating
+    )
+    if found.tables and len(inputs) <= MOST_FEATURES:
+        found.tables["importance"] = {
+            "site": np.repeat(test.sites, len(inputs)),
+            "feature": np.tile([one.name for one in inputs], len(test.sites)),
+            "auc_drop": auc_drops(logits_of, test, stream(settings.seed, "importance")).ravel(),
+            "patients": patients_behind(test, inputs).ravel(),
+        }
+    return found
+
+
+def conclude_logits(
+    test: HeldOut, logits: Floats, settings: Settings, validating: bool
+) -> Evaluation:
+    """All but the importances, which need the model itself."""
     threshold = (
         best_threshold(logits, test.labels) if settings.threshold == "tuned" else settings.threshold
     )
@@ -84,15 +101,12 @@ def conclude(
         | {name: values[:-1] for name, values in calibration.items()}
     )
     tables = {"sites": sites, "curves": curve_table(logits, test.labels)}
+    tables["net_benefit"] = net_benefit_table(logits, test.labels)
+    if settings.holdout is not None:
+        errors = auc_errors(logits, test)
+        sites["auc_error"], summary["auc_error"] = errors[:-1], float(errors[-1])
     if test.subgroups:
         tables["subgroups"] = _subgroups(test, logits, threshold)
-    if len(inputs) <= MOST_FEATURES:
-        tables["importance"] = {
-            "site": np.repeat(test.sites, len(inputs)),
-            "feature": np.tile([one.name for one in inputs], len(test.sites)),
-            "auc_drop": auc_drops(logits_of, test, stream(settings.seed, "importance")).ravel(),
-            "patients": patients_behind(test, inputs).ravel(),
-        }
     return Evaluation(summary, tables)
 
 
@@ -105,4 +119,5 @@ def _subgroups(test: HeldOut, logits: Floats, threshold: float) -> Table:
         "group": np.array([group for _, group in test.subgroups]),
         **group_counts(test, index, bounds),
         **{name: metrics[name][0, :-1] for name in ("recall", "auc")},
+        **calibration_by_group(logits[index], test.labels[index], bounds, together=False),
     }

@@ -1,4 +1,4 @@
-"""ROC, precision-recall and calibration curves, and the F1-best threshold."""
+"""ROC, precision-recall, calibration and decision curves, and the F1-best threshold."""
 
 import numpy as np
 
@@ -43,6 +43,23 @@ def curve_table(logits: Floats, labels: Floats) -> Table:
             [_roc(hits, flagged), _precision(hits, flagged), ratio(positives, rows)]
         ),
         "rows": np.concatenate([np.full(2 * points, np.nan), rows]),
+    }
+
+
+def net_benefit_table(logits: Floats, labels: Floats) -> Table:
+    """The decision curve (Vickers and Elkin 2006). A patient is treated from the threshold up."""
+    thresholds, risk = CURVE_POINTS[1:-1], risks(logits)
+    hits, alarms = (
+        len(own) - np.searchsorted(np.sort(own), thresholds)
+        for own in (risk[labels > 0], risk[labels == 0])
+    )
+    odds, prevalence = thresholds / (1 - thresholds), np.count_nonzero(labels) / len(labels)
+    return {
+        "threshold": thresholds,
+        "net_benefit": (hits - alarms * odds) / len(labels),
+        "treat_all": prevalence - (1 - prevalence) * odds,
+        "true_positives": hits,
+        "false_positives": alarms,
     }
 
 

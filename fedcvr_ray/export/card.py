@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedcvr_ray.arrays import Table
+from fedcvr_ray.export.equation import Term
 from fedcvr_ray.export.plain_torch import PLAIN_TORCH
-from fedcvr_ray.measures import CALIBRATION, METRICS
+from fedcvr_ray.measures import CALIBRATION, EQUATION_NOTE, METRICS
 from fedcvr_ray.privacy.statement import methods_paragraph
 from fedcvr_ray.results.disclosure import RULE, shareable_record
 from fedcvr_ray.results.markdown import markdown_table, markdown_text
@@ -33,6 +34,7 @@ def model_card(
     scaled_by_site: bool,
     diagnostics: bool,
     notes: Sequence[str] = (),
+    terms: Sequence[Term] = (),
 ) -> str:
     """Takes the run as stored, and applies the rule on small counts itself.
 
@@ -59,6 +61,7 @@ def model_card(
         *([] if benchmark else [RULE]),
         _pairs({name: row[name] for name in (*METRICS, *CALIBRATION) if name in row}, "metric"),
         *filter(None, (_groups(record.tables.get(name, {})) for name in ("sites", "subgroups"))),
+        *_equation(terms),
         "## Privacy",
         markdown_text(methods_paragraph(row)),
         *_scope(row, benchmark),
@@ -71,6 +74,20 @@ def model_card(
         f"With torch alone:\n\n```python\n{PLAIN_TORCH}```",
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _equation(terms: Sequence[Term]) -> list[str]:
+    if not terms:
+        return []
+    rows = [["term", "coefficient", "odds ratio", "95% interval", "a gap counts as"]]
+    for term in terms:
+        name = f"{term.term} ({term.against})" if term.against else term.term
+        ends = "–" if term.low is None else f"{term.low:.4g} to {term.high:.4g}"
+        ratio, gap = ("–" if n is None else f"{n:.4g}" for n in (term.odds_ratio, term.gap_value))
+        rows.append([name, f"{term.coefficient:.6g}", ratio, ends, gap])
+    if all(term.low is None for term in terms):
+        rows = [row[:3] + row[4:] for row in rows]
+    return ["## Equation", EQUATION_NOTE, markdown_table(rows)]
 
 
 def _sizes(row: dict[str, Any]) -> str:

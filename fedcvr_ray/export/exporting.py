@@ -8,10 +8,13 @@ from typing import Any
 from fedcvr_ray.arrays import Floats
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.export.card import model_card
+from fedcvr_ray.export.equation import equation
 from fedcvr_ray.export.package import Package
 from fedcvr_ray.export.withholding import shareable_recipe
+from fedcvr_ray.results.disclosure import shareable_guarantee
 from fedcvr_ray.results.packing import write_atomically
 from fedcvr_ray.results.record import RunRecord
+from fedcvr_ray.settings import score_column
 from fedcvr_ray.study.stored import stored_run, trained_model
 from fedcvr_ray.study.trained import TrainedModel
 
@@ -57,6 +60,8 @@ def single_weights(record: RunRecord) -> Floats:
         reason = f"it diverged in round {row['diverged_round']}. Choose an ok run"
     elif row["strategy"] in _WITHOUT_A_NETWORK:
         reason = f"{_WITHOUT_A_NETWORK[row['strategy']]}. Choose another strategy's run"
+    elif score_column(row["strategy"]):
+        reason = "it is a score that the file already holds. Choose another strategy's run"
     elif row["finetune_epochs"]:
         reason = "each site fine-tuned its own copy. Export the same run with finetune_epochs = 0"
     elif row.get("personal_models"):
@@ -86,6 +91,7 @@ def package_of(record: RunRecord, trained: TrainedModel, share_diagnostics: bool
         scaled_by_site=trained.scalers is not None,
         diagnostics=benchmark or share_diagnostics,
         notes=notes,
+        terms=equation(trained, weights),
     )
     return Package(
         trained.name,
@@ -93,7 +99,7 @@ def package_of(record: RunRecord, trained: TrainedModel, share_diagnostics: bool
         *trained.network(weights),
         recipe,
         float(row["threshold"]),
-        _privacy(row),
+        _privacy(row if benchmark else row | shareable_guarantee(row)),
         card,
     )
 

@@ -135,7 +135,8 @@ def _site_scalers(
         notes.append(f"A site whose statistics rest on {_FEW} has no scaler here.")
     if thin[kept].any():
         notes.append(
-            f"Where a site recorded a feature for {_FEW}, the schema's constants stand in for its "
-            "statistics, so risks at that site differ from the run's."
+            f"Where {_FEW} at a site have a feature, one of its codes or other than its usual "
+            "value, the schema's constants stand in for the site's statistics, so risks there "
+            "differ from the run's."
         )
     return {site: constants[i] for i, site in enumerate(sites) if kept[i]}, notes

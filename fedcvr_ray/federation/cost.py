@@ -10,6 +10,7 @@ import numpy as np
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.algorithm.stack import can_stack, stack_key
 from fedcvr_ray.arrays import Doubles, Integers, spans
+from fedcvr_ray.settings import score_column
 from fedcvr_ray.strategies.traits import Use
 
 FLOPS = 9e10
@@ -71,7 +72,9 @@ def whole_round_seconds(run: Run) -> float:
 def evaluation_seconds(run: Run) -> float:
     """What a run costs beside the held-out rows: its evaluation, or all of a baseline."""
     settings, rows = run.settings, run.layout.real_rows
-    if settings.strategy in ("pooled-logistic", "site-prevalence"):
+    if settings.strategy in ("pooled-logistic", "site-prevalence") or score_column(
+        settings.strategy
+    ):
         return SECONDS_PER_RUN + rows * SECONDS_PER_BOOSTED_ROW / 20
     if settings.strategy == "pooled-boosting":
         return SECONDS_PER_RUN + rows * SECONDS_PER_BOOSTED_ROW

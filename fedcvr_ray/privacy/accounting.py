@@ -27,9 +27,7 @@ def spent(
     A unit is added or removed, or with `replace` exchanged for another. `opening` is the σ of one
     further sum over everyone.
     """
-    sensitivity = 2 if replace else 1
-    separation = sensitivity * math.hypot(math.sqrt(steps) / sigma, 1 / opening)
-    unsampled = _gaussian_epsilon(separation, delta)
+    unsampled = gaussian_epsilon(separation(sigma, steps, replace, opening), delta)
     if rate == 1 or unsampled == 0 or sigma < MIN_SIGMA:
         return unsampled
     _check_limits(steps, delta)
@@ -69,7 +67,12 @@ def calibrate(
         start = end
 
 
-def _gaussian_epsilon(separation: float, delta: float) -> float:
+def separation(sigma: float, steps: int, replace: bool, opening: float) -> float:
+    """One unit's influence over the noise of a single Gaussian that is as private as the sums."""
+    return (2 if replace else 1) * math.hypot(math.sqrt(steps) / sigma, 1 / opening)
+
+
+def gaussian_epsilon(separation: float, delta: float) -> float:
     """The ε between two unit Gaussians whose means are `separation` apart (Balle and Wang 2018).
 
     dp-accounting has this too, but importing it would double the time of `fedcvr privacy`.

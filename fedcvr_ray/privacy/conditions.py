@@ -13,13 +13,14 @@ REVIEWED = frozenset({
     "holdout", "participation", "clients_per_round", "client_dropout", "rounds", "model", "dropout",
     "init", "local_epochs", "local_steps", "batch_size", "client_optimizer", "client_lr",
     "positive_weight", "server_lr", "beta1", "beta2", "tau", "mu", "seed", "split_seed",
+    "holdout_by", "site_count", "row_share",
     # Each mechanism judges these.
     "strategy", "resample", "weighting", "mechanism", "sigma", "epsilon", "epsilon_patient",
     "delta", "clip", "clip_without_noise", "sampling_rate", "honest_share", "bound",
     # These only process what the mechanism has released.
     "average_last",
     # These concern results that no guarantee claims to cover.
-    "threshold", "search_metric", "report_metric", "validation_share", "measure_snr",
+    "threshold", "search_metric", "report_metric", "validation_share", "measure_snr", "margin",
 })  # fmt: skip
 """The settings whose bearing on a guarantee is known. Using any other one voids it."""
 

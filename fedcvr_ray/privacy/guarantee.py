@@ -34,4 +34,5 @@ class Guarantee:
             "privacy_unit": self.unit,
             "privacy_note": self.note,
             "privacy_accounting": self.accounting,
+            "privacy_mu": self.ledger and self.ledger.patient_separation(),
         }

@@ -14,7 +14,7 @@ import numpy as np
 
 from fedcvr_ray.arrays import Doubles, Integers
 from fedcvr_ray.errors import InputError
-from fedcvr_ray.privacy.accounting import MAX_SIGMA, MIN_SIGMA, calibrate, spent
+from fedcvr_ray.privacy.accounting import MAX_SIGMA, MIN_SIGMA, calibrate, separation, spent
 
 MAX_CALIBRATIONS = 40
 
@@ -57,6 +57,15 @@ class Ledger:
         return max(
             spent(s, e.rate, e.steps, self.delta, replace, self.opening) for s, e in self.entries
         )
+
+    def patient_separation(self) -> float | None:
+        """The μ of one Gaussian that is exactly as private when a unit is replaced.
+
+        Runs compose by adding their squares. A run that samples has none.
+        """
+        if any(exposure.rate < 1 for _, exposure in self.entries):
+            return None
+        return max(separation(s, e.steps, True, self.opening) for s, e in self.entries)
 
     def rdp_epsilon(self) -> float:
         """The looser figure that most papers quote: Opacus's Rényi accountant."""

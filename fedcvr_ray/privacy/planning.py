@@ -14,7 +14,7 @@ from fedcvr_ray.privacy.ledger import Exposure, Ledger, calibrate_each
 from fedcvr_ray.privacy.mechanisms import MECHANISMS
 from fedcvr_ray.privacy.mechanisms.base import OPENING_CLIP, Mechanism, Private
 from fedcvr_ray.privacy.schedule import Schedule, Weighting
-from fedcvr_ray.settings import BASELINES, Settings
+from fedcvr_ray.settings import Settings, is_baseline
 from fedcvr_ray.strategies.traits import Traits
 from fedcvr_ray.streams import derive_key
 
@@ -29,7 +29,7 @@ def public_key(seed: int) -> bytes:
 def mechanism_class(settings: Settings) -> type[Mechanism]:
     """A run that neither clips nor adds noise has the plain one, whatever `mechanism` says."""
     plain = settings.sigma == 0 and not settings.clip_without_noise
-    return Mechanism if plain or settings.strategy in BASELINES else MECHANISMS[settings.mechanism]
+    return Mechanism if plain or is_baseline(settings.strategy) else MECHANISMS[settings.mechanism]
 
 
 def participation(settings: Settings, clients: int) -> float:
@@ -174,7 +174,7 @@ def _build(settings: Settings, sizes: Integers, key: bytes, seed: int, traits: T
 def _breaches(
     mechanism: Mechanism, settings: Settings, data: DataFacts, traits: Traits
 ) -> list[Breach]:
-    if settings.strategy in BASELINES:
+    if is_baseline(settings.strategy):
         reason = f"{settings.strategy} is a baseline, which trains without noise"
         return [Breach(reason, "Give the baseline an arm of its own with sigma = 0")]
     if settings.sigma == 0 or not isinstance(mechanism, Private):

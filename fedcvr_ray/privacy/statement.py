@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fedcvr_ray.privacy.mechanisms import MECHANISMS
-from fedcvr_ray.privacy.rounding import format_delta, format_epsilon
-from fedcvr_ray.settings import BASELINES
+from fedcvr_ray.rounding import format_delta, format_epsilon
+from fedcvr_ray.settings import is_baseline
 
 _ROSTER = (
     "Who is a patient at which site is taken to be public, and decides all sizes, rates and "
@@ -29,7 +29,7 @@ _OUTSIDE = (
 def methods_paragraph(given: Mapping[str, Any]) -> str:
     """`given` is a row of the runs table."""
     row = {name: value for name, value in given.items() if _is_known(value)}
-    noised = row.get("sigma") and row["strategy"] not in BASELINES
+    noised = row.get("sigma") and not is_baseline(row["strategy"])
     sentences = [_training(row)] if noised else []
     if math.isinf(row.get("epsilon", math.inf)):
         sentences += [

@@ -14,7 +14,15 @@ from fedcvr_ray.results.record import RunRecord
 from fedcvr_ray.results.tables import Tables
 from fedcvr_ray.settings import DECLARED
 
-PER_RUN_TABLES = ("rounds", "sites", "curves", "subgroups", "importance", "partition")
+PER_RUN_TABLES = (
+    "rounds",
+    "sites",
+    "curves",
+    "net_benefit",
+    "subgroups",
+    "importance",
+    "partition",
+)
 
 
 def _leaves(annotation: Any) -> set[Any]:
@@ -31,7 +39,7 @@ def _column_type(annotation: Any) -> str:
 # Declared, because a column that is all null has no type to infer.
 COLUMN_TYPES = (
     {name: _column_type(declared.type) for name, declared in DECLARED.items()}
-    | dict.fromkeys([*METRICS, *CALIBRATION, "train_seconds"], "float64")
+    | dict.fromkeys([*METRICS, *CALIBRATION, "train_seconds", "privacy_mu"], "float64")
     | dict.fromkeys(
         [
             "diverged_round",

@@ -7,8 +7,9 @@ a hidden count, a second is hidden. This is the usual disclosure rule, not diffe
 A table or column is shared only if this module names it.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,21 +19,26 @@ from fedcvr_ray.arrays import Doubles, Table
 from fedcvr_ray.measures import CALIBRATION, FEWEST_PEOPLE
 from fedcvr_ray.results.manifest import StudyInfo
 from fedcvr_ray.results.record import DIAGNOSTICS, RunRecord
+from fedcvr_ray.rounding import up_to_figures
 from fedcvr_ray.settings import DECLARED
 
 if TYPE_CHECKING:
+    import pandas as pd
+
     from fedcvr_ray.results.tables import Tables
 
 RULE = (
     "Counts of one to four people, events or non-events are withheld, with the figures that rest "
     "on them and any others that would give them away."
 )
+ROUNDED_TO = 10
+"""Counts of all rows are rounded, since less those of a split they could leave a small count."""
 Mask = NDArray[np.bool_]
 
 _ABOUT_THE_RUN = (
     "run_id", "arm", "cell", "searched", "search_edge", "own_settings", "adaptive_clip", "status",
     "error", "diverged_round", "privacy_target", "privacy_unit", "privacy_note", "bytes_sent",
-    "privacy_accounting", "personal_models", "rounds_withheld",
+    "privacy_accounting", "personal_models", "rounds_withheld", "privacy_mu",
     "weights_sha256", "train_seconds",
 )  # fmt: skip
 _ABOUT_A_ROUND = ("round", "epsilon", "update_norm", "bytes_sent")
@@ -42,9 +48,21 @@ _UNLABELLED_COUNTS = ("unlabelled_rows", "unlabelled_patients")
 _GROUP_COUNTS = ("rows", "positives", "patients")
 _OF_ALL_ROWS = (
     "auc", "auprc", "brier", "log_loss", *CALIBRATION, "calibration_error", "calibration_bias",
+    "auc_error",
 )  # fmt: skip
 _AT_THE_THRESHOLD = ("f1", "precision", "recall", "accuracy", "site_accuracy")
 _FIGURES = (*_OF_ALL_ROWS, *_AT_THE_THRESHOLD, "within_auc", "site_auc", "worst_site_auc")
+_STUDY_COLUMNS = {
+    "gains": (
+        "cell", "scope", "site", "band", "sites", "size", "splits", "loss", "loss_alone",
+        "loss_joined", "gain", "low", "high",
+    ),
+    "cohort": ("data", "site", "kind", "variable", "level", "count", "mean", "std"),
+    "coefficients": (
+        "cell", "run_id", "term", "against", "coefficient", "odds_ratio", "low", "high",
+        "gap_value",
+    ),
+}  # fmt: skip
 
 
 def is_small(count: Any) -> Any:
@@ -71,10 +89,10 @@ def shareable_record(record: RunRecord, benchmark: bool) -> RunRecord:
         if "subgroups" in stored:
             tables["subgroups"] = _subgroups(stored["subgroups"], test)
         if "curves" in stored:
-            tables["curves"] = _curves(stored["curves"], test)
+            tables |= _curves(stored, test)
         if "importance" in stored:
             tables["importance"] = _importance(stored["importance"], tables["sites"])
-    if "partition" in stored:
+    if "partition" in stored and not trains_on_a_draw(row):
         tables["partition"] = _partition(stored["partition"], _four_patients_rows(row))
     if "rounds" in stored:
         tables["rounds"] = _rounds(stored["rounds"], row, figures, test)
@@ -94,10 +112,36 @@ def shareable_record(record: RunRecord, benchmark: bool) -> RunRecord:
     known = {*_FIGURES, *_TEST_COUNTS, *_TRAINING_COUNTS, *_UNLABELLED_COUNTS}
     summary = {
         name: value if name in allowed else None
-        for name, value in row.items()
+        for name, value in (row | shareable_guarantee(row)).items()
         if name in allowed or name in known
     }
     return replace(record, summary=summary, tables=tables)
+
+
+def shareable_guarantee(row: Mapping[str, Any]) -> dict[str, float]:
+    """The figures of a run's guarantee that must be rounded before they are shared.
+
+    δ, and through it σ and ε, can count the roster, which less the labelled patients leaves the
+    unlabelled. Rounding an ε or δ up keeps it true.
+    """
+    if not row.get("unlabelled_rows"):
+        return {}
+    figures = {"delta": 1, "sigma": 3, "epsilon": 3, "epsilon_patient": 3, "privacy_mu": 3}
+    return {name: up_to_figures(row[name], n) for name, n in figures.items() if row.get(name)}
+
+
+def withheld_sites(people: NDArray[Any]) -> Mask:
+    """The sites to withhold from a table that also shows their total.
+
+    `people` has a row for each class and a column for each site. The withheld sites together have
+    no small class, unless they are all the sites.
+    """
+    hidden = is_small(people).any(axis=0)
+    for site in np.argsort(people.sum(axis=0), kind="stable"):
+        if not (exposed := is_small(people[:, hidden].sum(axis=1))).any():
+            break
+        hidden[site] |= people[exposed, site].any()
+    return hidden
 
 
 def shareable_tables(tables: "Tables") -> "Tables":
@@ -105,8 +149,6 @@ def shareable_tables(tables: "Tables") -> "Tables":
 
     Their `info.public_data` says whether all runs are of a benchmark, so that nothing is withheld.
     """
-    import pandas as pd
-
     from fedcvr_ray.results.assembly import per_run_frames, records, run_records, runs_frame
     from fedcvr_ray.results.tables import Tables
 
@@ -125,8 +167,27 @@ def shareable_tables(tables: "Tables") -> "Tables":
         "runs": runs_frame([record.summary for record in shared]),
         "cells": tables.cells,
         "search": tables.search[search],
+        "study_tables": {
+            name: _study_table(tables.study_table(name), columns)
+            for name, columns in _STUDY_COLUMNS.items()
+        },
     }
-    return Tables(**{f.name: kept.get(f.name, pd.DataFrame()) for f in fields(Tables)})
+    return Tables(**kept)
+
+
+def _study_table(frame: "pd.DataFrame", columns: tuple[str, ...]) -> "pd.DataFrame":
+    """Whatever made the table had the rows at hand, and marked what is `withheld`."""
+    if frame.empty:
+        return frame
+    shared, withheld = frame[list(columns)].copy(), frame["withheld"]
+    for name in {"size", "count"} & {*columns}:
+        shared[name] = np.floor(shared[name] / ROUNDED_TO + 0.5) * ROUNDED_TO
+    for name in {"mean", "std"} & {*columns}:  # More digits would give the exact count away.
+        shared[name] = shared[name].map(lambda value: float(f"{value:.3g}"))
+    if "level" in columns:  # Its row stays, lest it be read as zero. A rare code's name does not.
+        shared.loc[withheld, ["count", "mean", "std"]] = np.nan
+        withheld = withheld & (frame["kind"] == "code")
+    return shared[~withheld]
 
 
 def withholds_mean(group: Mapping[str, Any]) -> bool:
@@ -249,7 +310,7 @@ def _subgroups(groups: Table, test: _TestRows) -> Table:
         unsafe[own] = test.hidden((hidden | unsafe)[own], found[:, own], test.at_threshold[:2])
     table = (
         {name: groups[name] for name in ("attribute", "group")}
-        | _masked(groups, (*_GROUP_COUNTS, "auc"), hidden)
+        | _masked(groups, (*_GROUP_COUNTS, "auc", *CALIBRATION), hidden)
         | _masked(groups, ["recall"], unsafe)
     )
     # A group's name is a code, so a rare group goes altogether.
@@ -266,48 +327,90 @@ def _importance(importance: Table, shared_sites: Table) -> Table:
     return _rows({name: importance[name] for name in ("site", "feature", "auc_drop")}, kept)
 
 
-def _curves(curves: Table, test: _TestRows) -> Table:
+class _Cuts:
+    """The places at which the test rows, in order of falling risk, are shown to be divided.
+
+    A cut is the positives and the negatives above it. Every curve uses these same cuts, so no two
+    figures, even of different curves, differ by a small count.
+    """
+
+    def __init__(self, test: _TestRows) -> None:
+        self.most = test.four_patients_rows
+        self.points = [(0.0, 0.0), (float(test.positives), float(test.negatives))]
+        if not test.few(test.at_threshold).any():
+            self.admit(test.at_threshold[0], test.at_threshold[3])
+
+    def admit(self, hits: float, alarms: float) -> bool:
+        """Adds the cut if that is safe, and says whether it is."""
+        cut = round(float(hits), 6), round(float(alarms), 6)
+        at = bisect_left(self.points, cut)
+        for other in self.points[max(0, at - 1) : at + 1]:
+            if any(0 < abs(a - b) < self.most + 1 for a, b in zip(cut, other, strict=True)):
+                return False
+        if cut not in self.points[at : at + 1]:
+            self.points.insert(at, cut)
+        return True
+
+    def corners(self) -> Doubles:
+        """The cuts between which there are people of both classes, so that no step is bare."""
+        first, *inner, last = self.points
+        kept = [first]
+        for cut in inner:
+            if all(a < b < c for a, b, c in zip(kept[-1], cut, last, strict=True)):
+                kept.append(cut)
+        return np.array([*kept, last]).T
+
+
+def _curves(stored: Mapping[str, Table], test: _TestRows) -> dict[str, Table]:
+    curves, cuts = stored["curves"], _Cuts(test)
     x, y, rows = (curves[name].astype(float) for name in ("x", "y", "rows"))
     roc, recall, bins = (curves["curve"] == n for n in ("roc", "precision_recall", "calibration"))
+    x[bins], y[bins], rows[bins] = _merged_bins(x[bins], y[bins], rows[bins], test, cuts)
+    tables = {}
+    if "net_benefit" in stored:
+        tables["net_benefit"] = _net_benefit(stored["net_benefit"], test, cuts)
     if test.positives and test.negatives:
-        # Each straight piece spans enough people of both classes, so no step is one patient's.
-        counts = np.array([y[roc] * test.positives, x[roc] * test.negatives]).round(6)
-        ends = _ends_of_runs(np.diff(counts, prepend=0), test, allow_none=False)
-        hits, alarms = np.c_[[0, 0], counts[:, ends]]
-        y[roc] = np.interp(counts[1], alarms, hits) / test.positives
+        for cut in zip(y[roc] * test.positives, x[roc] * test.negatives, strict=True):
+            cuts.admit(*cut)
+        hits, alarms = cuts.corners()
+        y[roc] = np.interp(x[roc] * test.negatives, alarms, hits) / test.positives
         found = np.maximum(x[recall], 1e-9) * test.positives
         y[recall] = found / (found + np.interp(found, hits, alarms))
-    x[bins], y[bins], rows[bins] = _merged_bins(x[bins], y[bins], rows[bins], test)
-    return _rows({"curve": curves["curve"], "x": x, "y": y, "rows": rows}, roc | recall | bins)
+    shown = {"curve": curves["curve"], "x": x, "y": y, "rows": rows}
+    return tables | {"curves": _rows(shown, roc | recall | bins)}
 
 
-def _merged_bins(risk: Doubles, share: Doubles, rows: Doubles, test: _TestRows) -> Doubles:
+def _net_benefit(curve: Table, test: _TestRows, cuts: _Cuts) -> Table:
+    """A threshold that is no safe cut takes the patients of the nearest one that is."""
+    thresholds = curve["threshold"]
+    counts = np.c_[curve["true_positives"], curve["false_positives"]]
+    # Multiples of 5% are tried first, so that the thresholds in most use are exact.
+    for at in np.argsort((100 * thresholds).round() % 5 > 0, kind="stable"):
+        cuts.admit(*counts[at])
+    points = np.array(cuts.points)
+    hits, alarms = points[abs(counts.sum(axis=1)[:, None] - points.sum(axis=1)).argmin(axis=1)].T
+    benefit = (hits - alarms * thresholds / (1 - thresholds)) / (test.positives + test.negatives)
+    return {"threshold": thresholds, "net_benefit": benefit, "treat_all": curve["treat_all"]}
+
+
+def _merged_bins(
+    risk: Doubles, share: Doubles, rows: Doubles, test: _TestRows, cuts: _Cuts
+) -> Doubles:
     """Neighbours are merged until none is small, and each shows the figures of its merged bin."""
     sums = np.nan_to_num([share * rows, (1 - share) * rows, risk * rows])
     sums[:2] = sums[:2].round()
+    totals = np.array([test.positives, test.negatives])
     # An old run blanked its smallest bins, and the totals would give those away.
-    if test.few(np.array([test.positives, test.negatives]) - sums[:2].sum(axis=1)).any():
+    if test.few(totals - sums[:2].sum(axis=1)).any():
         return np.full((3, len(rows)), np.nan)
-    ends = _ends_of_runs(sums[:2], test, allow_none=True)
-    merged = np.add.reduceat(sums, np.append(0, ends[:-1] + 1), axis=1)
-    positives, negatives, expected = merged[:, np.searchsorted(ends, np.arange(len(rows)))]
+    above = totals - np.cumsum(sums[:2], axis=1).T
+    starts = [0, *(at + 1 for at in range(len(rows) - 1) if cuts.admit(*above[at]))]
+    merged = np.add.reduceat(sums, starts, axis=1)
+    positives, negatives, expected = merged[
+        :, np.searchsorted(starts, range(len(rows)), "right") - 1
+    ]
     size = np.where(rows > 0, positives + negatives, np.nan)
     return np.array([expected / size, positives / size, size])
-
-
-def _ends_of_runs(counts: Doubles, test: _TestRows, allow_none: bool) -> NDArray[np.intp]:
-    """Cuts a sequence of positive and negative counts into runs in which neither is small."""
-
-    def enough(pair: tuple[float, float]) -> bool:
-        return all(n > test.four_patients_rows or (allow_none and n == 0) for n in pair)
-
-    ends, run, left = [], (0.0, 0.0), counts.sum(axis=1).tolist()
-    for position, (positives, negatives) in enumerate(counts.T.tolist()[:-1]):
-        run = round(run[0] + positives, 6), round(run[1] + negatives, 6)
-        if enough(run) and enough(rest := (round(left[0] - run[0], 6), round(left[1] - run[1], 6))):
-            ends.append(position)
-            run, left = (0.0, 0.0), rest
-    return np.array([*ends, counts.shape[1] - 1])
 
 
 def _partition(partition: Table, four_patients_rows: float) -> Table:
@@ -338,6 +441,8 @@ def _rounds(
     known = (*_ABOUT_A_ROUND, *_FIGURES, *DIAGNOSTICS)
     table = {name: values for name, values in rounds.items() if name in known}
     table |= _masked(table, withheld, True)
+    if "epsilon" in table and shareable_guarantee(row):
+        table["epsilon"] = np.array([up_to_figures(each, 3) for each in table["epsilon"].tolist()])
     if test:
         table |= _masked(table, _AT_THE_THRESHOLD, test.few_at_threshold(rounds))
     return table
@@ -347,8 +452,15 @@ def _few_train(row: Mapping[str, Any]) -> bool:
     return any(is_small(row.get(name) or 0) for name in ("training_patients", "training_rows"))
 
 
+def trains_on_a_draw(row: Mapping[str, Any]) -> bool:
+    """The counts of such a run and those of the next larger one could differ by a few people."""
+    return bool(row.get("site_count")) or (row.get("row_share") or 1) < 1
+
+
 def _training_counts_are_safe(record: RunRecord, test: _TestRows | None) -> bool:
     """With each site held out in turn, the runs' totals differ by the size of a site."""
+    if trains_on_a_draw(record.summary):
+        return False
     if record.summary.get("holdout") is None:
         return not _few_train(record.summary)
     partition = record.tables.get("partition")

@@ -7,6 +7,7 @@ import secrets
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,9 +31,15 @@ CHECKSUMS = "tables.sha256"
 SECRET_BYTES = 32
 TABLE_NAMES = (
     "rounds", "sites", "curves", "subgroups", "importance", "partition", "search", "cells", "runs",
+    "net_benefit",
 )  # fmt: skip
+STUDY_TABLES = ("gains", "cohort", "coefficients")
+"""Tables that are computed from the rows, so that the stored runs alone cannot give them again."""
+_OPTIONAL = ("net_benefit", *STUDY_TABLES)
+"""A folder may lack these: an earlier version made it, or it was made without a report."""
 STATISTICS = ("summary", "comparisons")
 """Tables that are computed from the others. They are written for users, and never read back."""
+ALL_TABLES = (*TABLE_NAMES, *STUDY_TABLES, *STATISTICS)
 
 
 def check_usable(folder: Path) -> None:
@@ -94,17 +101,17 @@ def table_path(folder: Path, name: str) -> Path:
 
 def withdraw_tables(folder: Path) -> None:
     """Removes what was derived for an earlier study, so that it is not taken for this one's."""
-    tables = [table_path(folder, name) for name in (*TABLE_NAMES, *STATISTICS)]
+    tables = [table_path(folder, name) for name in ALL_TABLES]
     for path in (folder / CHECKSUMS, *tables, folder / "report.html"):
         path.unlink(missing_ok=True)
 
 
 def write_tables(folder: Path, frames: "Mapping[str, pd.DataFrame]") -> None:
-    """Any table that is not among `frames` must be in the folder already, and sound."""
+    """Any table that is in the folder and not among `frames` must be sound."""
     for name, frame in frames.items():
         write_atomically(table_path(folder, name), frame.to_parquet(index=False))
-    paths = [table_path(folder, name) for name in (*TABLE_NAMES, *STATISTICS)]
-    lines = [_checksum_line(path, path.read_bytes()) for path in paths]
+    paths = [table_path(folder, name) for name in ALL_TABLES]
+    lines = [_checksum_line(path, path.read_bytes()) for path in paths if path.exists()]
     write_atomically(folder / CHECKSUMS, b"".join(lines))
 
 
@@ -135,13 +142,17 @@ def read_or_rebuild_tables(folder: Path) -> "tuple[Tables, list[str]]":
     last = table_path(folder, "runs") if manifest.format_version == 1 else folder / CHECKSUMS
     finished = last.exists()
     sound = _sound_tables(folder, manifest) if finished else {}
-    damaged = [name for name in (*TABLE_NAMES, *STATISTICS) if finished and name not in sound]
+    damaged = [name for name in ALL_TABLES if finished and name not in sound]
     for name in damaged:
-        _warn(f"{table_path(folder, name)} is damaged or missing. It is built again from the runs.")
+        remedy = "It is built again from the runs."
+        if name in STUDY_TABLES:
+            remedy = f"It is left empty until you run `fedcvr tune --out {folder}`."
+        _warn(f"{table_path(folder, name)} is damaged or missing. {remedy}")
     frames = {name: sound[name] for name in TABLE_NAMES if name in sound}
+    of_study = {name: sound[name] for name in STUDY_TABLES if name in sound}
     if len(frames) == len(TABLE_NAMES):
-        return Tables(manifest.info, **frames), damaged
-    tables = stored_tables(store, manifest)
+        return Tables(manifest.info, **frames, study_tables=of_study), damaged
+    tables = replace(stored_tables(store, manifest), study_tables=of_study)
     lost = [
         run_id
         for run_id in dict.fromkeys(entry.run_id for entry in manifest.entries)
@@ -164,8 +175,11 @@ def _sound_tables(folder: Path, manifest: Manifest) -> "dict[str, Any]":
 
     checksums = None if manifest.format_version == 1 else (folder / CHECKSUMS).read_bytes()
     frames = {}
-    for name in (*TABLE_NAMES, *STATISTICS):
+    for name in ALL_TABLES:
         path = table_path(folder, name)
+        if name in _OPTIONAL and f"  {path.name}\n".encode() not in (checksums or b""):
+            frames[name] = pd.DataFrame()
+            continue
         with suppress(pa.ArrowException, OSError, LookupError, TypeError, ValueError):
             content = path.read_bytes()
             if checksums is None or _checksum_line(path, content) in checksums:

@@ -10,7 +10,7 @@ from itertools import product
 from typing import Any, Protocol
 
 from fedcvr_ray.errors import InputError
-from fedcvr_ray.settings import BASELINES, Settings, declared_with
+from fedcvr_ray.settings import Settings, declared_with, is_baseline
 from fedcvr_ray.study.defaults import GRID_FACTORS
 from fedcvr_ray.study.resolver import resolve, unused_settings
 from fedcvr_ray.study.study import GRID, Level, Study
@@ -65,7 +65,7 @@ def located(place: str) -> Iterator[None]:
 class Data(Protocol):
     """What only the data can tell. It is asked only for `holdout = "each"` and built-in grids."""
 
-    def site_names(self, settings: Settings) -> Sequence[str]: ...
+    def folds(self, settings: Settings) -> Sequence[str]: ...
 
     def completed(self, settings: Settings) -> Settings: ...
 
@@ -78,9 +78,9 @@ def expand(study: Study, data: Data) -> Expansion:
         with located(level.place):
             for combination in product(*level.values.values()):
                 given = dict(zip(level.values, combination, strict=True))
-                folds = [given.get("holdout")]
+                folds = [given.get("holdout", "each" if given.get("holdout_by") else None)]
                 if folds == ["each"]:
-                    folds = list(data.site_names(resolve(given, study.sources)))
+                    folds = list(data.folds(resolve(given | {"holdout": "each"}, study.sources)))
                 for fold in folds:
                     _add(cells, level, _replicate(given | {"holdout": fold}, level, study, data))
             _check_equal_effort([cell for cell in cells.values() if cell.arm == level.name])
@@ -132,7 +132,7 @@ def _built_in_grid(name: str, settings: Settings) -> list[Any]:
 def _add(cells: dict[str, Cell], level: Level, replicate: Replicate) -> None:
     settings = replicate.candidates[0]
     values = settings.flat()
-    unused = unused_settings(values) | ({"sigma"} if settings.strategy in BASELINES else set())
+    unused = unused_settings(values) | ({"sigma"} if is_baseline(settings.strategy) else set())
     shared = values | dict.fromkeys([*unused, *replicate.searched, *REPLICATE_SETTINGS])
     # Folds are replicates of each other, but not of a run that holds no site out.
     shared["holdout"] = "none" if settings.holdout is None else "a site"
@@ -146,7 +146,7 @@ def _check_equal_effort(cells: Sequence[Cell]) -> None:
     """Strategies that are compared must have had as many tries."""
     tries: dict[str, int] = {}
     for cell in cells:
-        if (strategy := cell.asked["strategy"]) not in BASELINES:
+        if not is_baseline(strategy := cell.asked["strategy"]):
             count = len(next(iter(cell.replicates.values())).candidates)
             tries[strategy] = max(count, tries.get(strategy, 0))
     if len(set(tries.values())) > 1:

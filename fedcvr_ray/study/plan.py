@@ -10,7 +10,7 @@ from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.results.manifest import Entry, Manifest, StudyInfo
 from fedcvr_ray.results.store import Store
-from fedcvr_ray.settings import BASELINES
+from fedcvr_ray.settings import is_baseline, score_column
 from fedcvr_ray.study.cells import Cell, Replicate, expand, located
 from fedcvr_ray.study.planner import Identity, Planner
 from fedcvr_ray.study.resolver import unused_settings
@@ -46,7 +46,7 @@ class StudyPlan:
 
     def __init__(self, study: Study, store: Store, secret: bytes) -> None:
         self.study, self.store = study, store
-        self.planner = Planner(study.sources, secret)
+        self.planner = Planner(study.sources, secret, study.named_columns())
         self.expansion = expand(study, self.planner)
         self._planned: dict[str, Run] = {}
         self.slots = [
@@ -133,7 +133,7 @@ class StudyPlan:
         )
         cells = {
             slot.cell.cell_id: {"cell": slot.cell.cell_id, "arm": slot.cell.arm}
-            | {name: _asked(slot, name) for name in axes}
+            | {name: _asked(slot, name, self.planner) for name in axes}
             for slot in self.slots
         }
         entries = [entry for slot in self.slots if (entry := slot.entry or self._entry(slot))]
@@ -142,7 +142,7 @@ class StudyPlan:
     def _entry(self, slot: Slot) -> Entry | None:
         values = slot.final.asked.flat()
         named = {*SOURCE_SETTINGS, "site_column", "validation_share"}
-        named |= {"search_metric", "report_metric"}
+        named |= {"search_metric", "report_metric", "margin"}
         named |= {
             name for name, value in slot.final.settings.flat().items() if value != values[name]
         }
@@ -161,10 +161,12 @@ class StudyPlan:
         return next((Entry(run_id, labels, group) for run_id in failed), None)
 
 
-def _asked(slot: Slot, name: str) -> object:
+def _asked(slot: Slot, name: str, planner: Planner) -> object:
     value = slot.cell.asked.get(name)
-    if name == "clients" and value is None and slot.final.settings.strategy not in BASELINES:
+    if name == "clients" and value is None and not is_baseline(slot.final.settings.strategy):
         return slot.final.layout.clients
+    if name == "site_count" and value is None and not score_column(slot.final.settings.strategy):
+        return len(planner.dataset(slot.final.settings).sites)
     return value
 
 

@@ -9,8 +9,10 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from fedcvr_ray.algorithm.run import Run
+from fedcvr_ray.datasets import members
 from fedcvr_ray.datasets.clients.layout import Layout, plan_layout
 from fedcvr_ray.datasets.loading import load_dataset
+from fedcvr_ray.datasets.reading.named import NO_COLUMNS, Named
 from fedcvr_ray.datasets.sites import Dataset
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.privacy.conditions import DataFacts
@@ -22,13 +24,15 @@ from fedcvr_ray.privacy.planning import (
     public_key,
     update_noise,
 )
-from fedcvr_ray.settings import Settings
+from fedcvr_ray.settings import Settings, score_column
 from fedcvr_ray.strategies.rates import RateFacts, rate_rule
 from fedcvr_ray.strategies.recipes import equals_fedavg
 from fedcvr_ray.strategies.traits import Traits, Use
 from fedcvr_ray.streams import derive_key
 from fedcvr_ray.study.resolver import unused_settings
 from fedcvr_ray.study.sources import Sources
+from fedcvr_ray.study.trained import model_name
+from fedcvr_ray.tasks.base import Task
 from fedcvr_ray.tasks.binary import Binary
 from fedcvr_ray.training.model import LocalPlan, Model, build_model
 from fedcvr_ray.version import RESULTS_VERSION
@@ -53,8 +57,8 @@ class Identity(NamedTuple):
 class Planner:
     """Plans the runs of one study, and reads each of its data sets once."""
 
-    def __init__(self, sources: Sources, secret: bytes) -> None:
-        self.sources, self.secret = sources, secret
+    def __init__(self, sources: Sources, secret: bytes, named: Named = NO_COLUMNS) -> None:
+        self.sources, self.secret, self.named = sources, secret, named
         self._datasets: dict[tuple[Any, ...], Dataset] = {}
         self._made: dict[tuple[Any, ...], Any] = {}
         self.warnings: list[str] = []
@@ -70,14 +74,20 @@ class Planner:
         if key not in self._datasets:
             sites = self.sources.source("sites", settings.sites)
             schema = self.sources.source("schema", settings.schema)
-            self._datasets[key] = load_dataset(sites, schema, *key[2:])
+            self._datasets[key] = load_dataset(sites, schema, *key[2:], self.named)
         return self._datasets[key]
 
-    def site_names(self, settings: Settings) -> list[str]:
-        return [site.name for site in self.dataset(settings).sites]
+    def folds(self, settings: Settings) -> list[str]:
+        return members.folds(self.dataset(settings), settings)
 
     def identify(self, settings: Settings, validating: bool = False) -> Identity:
         dataset = self.dataset(settings)
+        settings = members.with_members(dataset, settings)
+        if column := score_column(settings.strategy):
+            found = self._once(
+                (id(dataset), column), lambda: members.score_warnings(dataset, column)
+            )
+            self.warnings += [line for line in found if line not in self.warnings]
         layout = plan_layout(dataset, settings, validating)
         benchmark = dataset.public if settings.benchmark_data is None else settings.benchmark_data
         settings = replace(self._completed(settings, layout), benchmark_data=benchmark)
@@ -92,6 +102,9 @@ class Planner:
             "strategy": self._strategy_digest(settings, layout),
             "search_metric": None,
             "report_metric": None,
+            "margin": None,
+            "row_share": None if settings.row_share == 1 else settings.row_share,
+            "named columns": members.named_digest(dataset, settings),
             "validation_share": settings.validation_share if validating else None,
         }
         # Nulls are left out, so that a new optional setting leaves stored runs' ids as they are.
@@ -106,7 +119,9 @@ class Planner:
 
     def completed(self, settings: Settings) -> Settings:
         """With the defaults that follow from the data's size."""
-        return self._completed(settings, plan_layout(self.dataset(settings), settings, False))
+        dataset = self.dataset(settings)
+        settings = members.with_members(dataset, settings)
+        return self._completed(settings, plan_layout(dataset, settings, False))
 
     def _completed(self, settings: Settings, layout: Layout) -> Settings:
         settings = replace(settings, clients=layout.clients)
@@ -162,6 +177,13 @@ class Planner:
             guarantee=guarantee,
             unused=frozenset(unused_settings(settings.flat())),
         )
+
+    def task(self, _settings: Settings) -> Task:
+        return TASK
+
+    def final_model(self, settings: Settings) -> Model:
+        """The model that the run's stored weights belong to."""
+        return self._model(replace(settings, model=model_name(settings)))
 
     def _strategy_digest(self, settings: Settings, layout: Layout) -> str:
         """A user's code may read other files, so what it does counts as well as its text."""

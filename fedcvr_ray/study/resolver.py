@@ -6,14 +6,15 @@ from typing import Any, get_args
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.privacy.mechanisms import MECHANISMS
 from fedcvr_ray.settings import (
-    BASELINES,
     DECLARED,
     NOISE_SETTINGS,
     STRATEGY_SETTINGS,
     Settings,
     declared_with,
+    is_baseline,
     is_built_in_model,
     is_linear_model,
+    score_column,
 )
 from fedcvr_ray.strategies.choice import StrategyChoice
 from fedcvr_ray.study.defaults import BY_MECHANISM, BY_SITES, GENERAL, PRIVATE_LINEAR
@@ -63,6 +64,10 @@ def resolve(given: Mapping[str, Any], sources: Sources) -> Settings:
         values["dropout"] = None
     if choice is None and values["init"] == "prevalence":
         values["init"] = GENERAL["init"]  # A baseline has no opening round.
+    if values["site_count"] == "all":
+        values["site_count"] = None
+    if values["holdout"] is None:
+        values["holdout_by"] = None
     if values["split_seed"] is None:
         values["split_seed"] = values["seed"]
     unused = unused_settings(values) | (set(STRATEGY_SETTINGS) - own.keys())
@@ -87,8 +92,9 @@ def unused_settings(values: Mapping[str, Any]) -> set[str]:
     clipped = noisy or values["clip_without_noise"]
     own = MECHANISMS[values["mechanism"]].own_settings if clipped else ()
     reasons = [
-        (strategy in BASELINES, _FEDERATED),
-        (strategy in ("pooled-logistic", "pooled-boosting", "site-prevalence"), _TRAINED),
+        (is_baseline(strategy), _FEDERATED),
+        (is_baseline(strategy) and strategy not in ("pooled", "site-only"), _TRAINED),
+        (score_column(strategy), ["site_count", "row_share", "positive_weight"]),
         (values["sites"] != "synthetic", ["heterogeneity"]),
         (values["partition"] not in ("label", "quantity"), ["alpha"]),
         (is_linear_model(model), ["dropout"]),

@@ -13,6 +13,8 @@ from fedcvr_ray.settings import (
     BUILT_IN_SCHEMAS,
     BUILT_IN_SITES,
     DECLARED,
+    SCORE_PREFIX,
+    is_baseline,
     is_built_in_model,
 )
 from fedcvr_ray.strategies.base import overridden
@@ -41,6 +43,10 @@ class Sources:
                 f"{place}: {name} was an object in Python when this study was made. Call "
                 f"fedcvr_ray.sweep with it again, or give it as a file with --{name}."
             )
+        if name == "strategy" and isinstance(value, str) and value.lower().startswith(SCORE_PREFIX):
+            if not (column := value[len(SCORE_PREFIX) :].strip()):
+                raise InputError(f"{place}: strategy = {value!r} names no column. Use column:NAME.")
+            return SCORE_PREFIX + column
         if isinstance(value, str) and _is_built_in(name, value.lower(), place):
             return value.lower()
         label, source = _located(name, value, base, place)
@@ -69,7 +75,7 @@ class Sources:
 
     def strategy(self, label: str) -> StrategyChoice | None:
         """None for a baseline."""
-        if label not in BASELINES and label not in self._strategies:
+        if not is_baseline(label) and label not in self._strategies:
             self._strategies[label] = StrategyChoice(
                 label, self.code("strategy", label) or BUILT_IN[label]
             )

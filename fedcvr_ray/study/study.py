@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fedcvr_ray.settings import NOISE_SETTINGS
+from fedcvr_ray.datasets.reading.named import Named
+from fedcvr_ray.settings import NOISE_SETTINGS, score_column
 from fedcvr_ray.study.sources import SOURCE_SETTINGS, Sources
 
 ALTERNATIVES = (
@@ -59,6 +60,13 @@ class Study:
     def levels(self) -> list[Level]:
         """Each arm, with all that it inherits."""
         return [self.top.under(arm) for arm in self.arms] or [self.top]
+
+    def named_columns(self) -> Named:
+        def values(name: str) -> list[Any]:
+            return [value for level in self.levels() for value in level.values.get(name, [])]
+
+        groups, scores = values("holdout_by"), map(score_column, values("strategy"))
+        return Named(*(tuple(dict.fromkeys(filter(None, names))) for names in (groups, scores)))
 
     def to_toml(self) -> str:
         import tomli_w

@@ -13,10 +13,11 @@ from fedcvr_ray.arrays import Doubles, Floats, Integers, Table
 from fedcvr_ray.datasets.held_out import scaling_rows, site_scaler
 from fedcvr_ray.datasets.reading.schema_file import parse_schema
 from fedcvr_ray.datasets.scaling import Preprocessing, measurements
-from fedcvr_ray.datasets.schema import Schema, schema_text
+from fedcvr_ray.datasets.schema import Feature, Schema, schema_text
 from fedcvr_ray.datasets.sites import Dataset, Site
+from fedcvr_ray.evaluation.wald import wald_errors
 from fedcvr_ray.results.packing import Packed
-from fedcvr_ray.settings import Settings, is_built_in_model
+from fedcvr_ray.settings import Settings, is_built_in_model, is_linear_model
 from fedcvr_ray.training.model import Model, build_model
 
 _STATE = "state/"
@@ -54,6 +55,7 @@ class SiteScalers(NamedTuple):
     scale: Doubles
     people: Integers
     people_by_feature: Integers
+    """Those with a value or, if fewer, those whom the feature's mean would count."""
 
 
 class Network(NamedTuple):
@@ -73,6 +75,8 @@ class TrainedModel:
     """None if the schema's constants scale every site."""
     module: Network | None
     """A user's module as trained. Only its code could work this out from the flat weights."""
+    errors: Doubles | None = None
+    """The standard error of each weight, where Wald's intervals are valid."""
 
     def network(self, weights: Floats) -> Network:
         inputs = len(self.data.schema.inputs)
@@ -85,6 +89,8 @@ class TrainedModel:
         if self.module:
             arrays["probe"] = self.module.probe
             arrays |= {_STATE + name: tensor for name, tensor in self.module.state.items()}
+        if self.errors is not None:
+            arrays["errors"] = self.errors
         data = {each.name: getattr(self.data, each.name) for each in fields(self.data)}
         return Packed({"name": self.name, "settings": self.settings, "data": data}, arrays)
 
@@ -99,7 +105,7 @@ class TrainedModel:
         if "probe" in arrays:
             state = {k.removeprefix(_STATE): v for k, v in arrays.items() if k.startswith(_STATE)}
             module = Network(state, arrays["probe"])
-        return cls(header["name"], header["settings"], data, scalers, module)
+        return cls(header["name"], header["settings"], data, scalers, module, arrays.get("errors"))
 
 
 class Describer:
@@ -125,7 +131,9 @@ class Describer:
             )
         scalers = self._site_scalers(dataset, settings) if by_site else None
         module = None if is_built_in_model(name) else _network(model, weights, inputs)
-        return TrainedModel(name, dict(settings.model_settings), self._data[key], scalers, module)
+        errors = wald_errors(dataset, settings, weights) if is_linear_model(name) else None
+        own = dict(settings.model_settings)
+        return TrainedModel(name, own, self._data[key], scalers, module, errors)
 
     def _site_scalers(self, dataset: Dataset, settings: Settings) -> SiteScalers:
         schema, sites = dataset.schema, dataset.sites
@@ -136,8 +144,11 @@ class Describer:
             parts = []
             for site, own in zip(sites, rows, strict=True):
                 scaler, people = site_scaler(site, schema, settings, False), _people(site)[own]
-                known = ~np.isnan(measurements(site.values[own], schema, "site"))
-                counts = [_count(people[column]) for column in known.T]
+                measured = measurements(site.values[own], schema, "site").T
+                counts = [
+                    _people_behind(column, feature, people)
+                    for column, feature in zip(measured, schema.features.values(), strict=True)
+                ]
                 parts.append((scaler.fill, scaler.centre, scaler.scale, _count(people), counts))
             self._scalers[key] = SiteScalers(*map(np.array, zip(*parts, strict=True)))
         return self._scalers[key]
@@ -165,6 +176,20 @@ def _people(site: Site, first: int = 0) -> Integers:
 
 def _count(people: Integers) -> int:
     return int(np.count_nonzero(np.bincount(people)))
+
+
+def _people_behind(values: Floats, feature: Feature, people: Integers) -> int:
+    """The smallest group that a feature's statistics count.
+
+    The mean of a code's input is the share who have it, and so is that of a mostly equal number.
+    """
+    known = ~np.isnan(values)
+    groups = [known]
+    if feature.codes:
+        groups += [values == level for level in np.unique(values[known])]
+    elif known.any():
+        groups.append(known & (values != np.median(values[known])))
+    return min(filter(None, (_count(people[group]) for group in groups)), default=0)
 
 
 def _people_in(dataset: Dataset, preprocessing: Preprocessing) -> People:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
+from fedcvr_ray.arrays import Doubles, Floats, Integers
 from fedcvr_ray.datasets.sites import Dataset
 from fedcvr_ray.settings import Settings
 from fedcvr_ray.training.model import LocalPlan, Model
@@ -29,3 +30,16 @@ class Task(Protocol):
         self, dataset: Dataset, settings: Settings, model: Model, validating: bool
     ) -> "Evaluator":
         """What turns weights into this task's metrics and curves."""
+
+    @property
+    def loss_name(self) -> str:
+        """What the mean of `row_losses` is called."""
+
+    def row_losses(self, outputs: Floats, labels: Floats) -> Doubles:
+        """Each test row's loss, in which the gain from joining is measured. Lower is better."""
+
+    def train_alone(self, features: Floats, labels: Floats) -> Callable[[Floats], Floats]:
+        """A regularised linear model of one site's rows, as a function from features to outputs."""
+
+    def row_classes(self, labels: Floats) -> Integers:
+        """Each row's class, from 0. The rule on small counts applies to each class."""

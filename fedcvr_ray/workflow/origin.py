@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedcvr_ray.datasets.held_out import held_out
-from fedcvr_ray.datasets.splits import split_site
+from fedcvr_ray.datasets.held_out import held_out, held_out_rows
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.export.exporting import package_of, single_weights
 from fedcvr_ray.export.prediction import RiskModel, risk_table, user_module
@@ -20,7 +19,6 @@ from fedcvr_ray.study.planner import Identity
 from fedcvr_ray.study.reading import study_from
 from fedcvr_ray.study.stored import stored_run, trained_model
 from fedcvr_ray.study.trained import Describer, model_name
-from fedcvr_ray.training.model import build_model
 
 
 @dataclass(frozen=True)
@@ -56,20 +54,25 @@ class Origin:
         weights, plan = single_weights(record), self.plan or self._plan_again()
         if (identity := _identity(plan, run_id)) is None:
             raise self._rows_gone("they or the settings no longer give this run")
-        settings = replace(identity.settings, model=model_name(identity.settings))
-        dataset, code = plan.planner.dataset(settings), plan.study.sources.code
+        settings = identity.settings
+        dataset, model = plan.planner.dataset(settings), plan.planner.final_model(settings)
         test = held_out(dataset, settings, validating=False)
-        model = build_model(settings, len(dataset.feature_names), code("model", settings.model))
-        sites = {site.name: site for site in dataset.sites}
-        positions = []
-        for site in (sites[name] for name in test.sites):
-            rows = split_site(site, settings, validating=False).held_out
-            positions.append(rows if site.positions is None else site.positions[rows])
+        positions = [
+            rows if site.positions is None else site.positions[rows]
+            for site, rows in held_out_rows(dataset, settings, validating=False)
+        ]
         logits = model.logits(weights[None], test.features)[0]
         table = risk_table(np.concatenate(positions), logits, record.summary["threshold"])
         table.insert(0, "site", np.repeat(test.sites, np.diff(test.bounds)))
         table.insert(2, "label", test.labels.astype(int))
         return table
+
+    def study_table(self, name: str) -> pd.DataFrame:
+        if self.plan is None:
+            return pd.DataFrame()
+        from fedcvr_ray.workflow.study_tables import MAKERS
+
+        return MAKERS[name](self.plan)
 
     def _record(self, run_id: str) -> RunRecord:
         if self.folder:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from fedcvr_ray.errors import FedCVRError, InputError
 from fedcvr_ray.export.prediction import RiskModel
-from fedcvr_ray.results.folder import STATISTICS, locked, read_or_rebuild_tables, write_tables
+from fedcvr_ray.results.folder import ALL_TABLES, locked, read_or_rebuild_tables, write_tables
 from fedcvr_ray.results.tables import Tables
 from fedcvr_ray.workflow.origin import Origin
 
@@ -27,6 +27,12 @@ class Results(Tables):
     @classmethod
     def of(cls, tables: Tables, origin: Origin) -> "Results":
         return cls(**{f.name: getattr(tables, f.name) for f in fields(Tables)}, _origin=origin)
+
+    def study_table(self, name: str) -> pd.DataFrame:
+        """It is made when it is first asked for, if the rows are at hand."""
+        if name not in self.study_tables:
+            self.study_tables[name] = self._origin.study_table(name)
+        return self.study_tables[name]
 
     @cached_property
     def summary(self) -> pd.DataFrame:
@@ -70,7 +76,7 @@ class Results(Tables):
         return str(found.pop())
 
     def keys(self) -> list[str]:
-        return [each.name for each in fields(Tables) if each.name != "info"] + list(STATISTICS)
+        return list(ALL_TABLES)
 
     def __getitem__(self, name: str) -> pd.DataFrame:
         if name not in self.keys():

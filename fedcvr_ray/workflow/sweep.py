@@ -187,7 +187,10 @@ class Sweep:
         manifest.write(self.out)
         origin = Origin(self.out.absolute(), self.plan)
         results = Results.of(folder.stored_tables(self.store, manifest), origin)
-        names = (*folder.STATISTICS, *folder.TABLE_NAMES)
+        names = [*folder.STATISTICS, *folder.TABLE_NAMES]
+        # These take a second or more, which a study that has no use for them is spared.
+        if self.options.report or "site-only" in set(results.runs.get("strategy", ())):
+            names += folder.STUDY_TABLES
         folder.write_tables(self.out, {name: results[name] for name in names})
         if self.options.report:
             from fedcvr_ray.analysis.report import write_report

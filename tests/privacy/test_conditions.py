@@ -6,8 +6,8 @@ import pytest
 
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.privacy import conditions
-from fedcvr_ray.privacy.rounding import format_epsilon
 from fedcvr_ray.privacy.statement import methods_paragraph
+from fedcvr_ray.rounding import format_epsilon
 from fedcvr_ray.settings import Settings
 
 ALL = ("local", "central", "record")

@@ -7,7 +7,7 @@ from fedcvr_ray import InputError
 from fedcvr_ray.study.cells import expand
 from fedcvr_ray.study.reading import study_from
 
-TWO_SITES = SimpleNamespace(site_names=lambda _: ["north", "south"], completed=lambda given: given)
+TWO_SITES = SimpleNamespace(folds=lambda _: ["north", "south"], completed=lambda given: given)
 
 
 def cells_of(text, **flags):

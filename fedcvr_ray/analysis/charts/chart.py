@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedcvr_ray.settings import BASELINES
+from fedcvr_ray.settings import BASELINES, is_baseline
 
 # Okabe and Ito's palette, then Tol's. Markers and dashes repeat what the colours say.
 _STRATEGY_COLOURS = {
@@ -87,12 +87,13 @@ class Chart:
 
 def strategy_style(strategy: str, in_study: list[str], variant: int = 0) -> Style:
     """A strategy has one colour in every figure. Its variants differ in dashes and markers."""
-    if strategy in BASELINES:
-        return Style(GREY, DASHES[(BASELINES.index(strategy) + variant) % len(DASHES)], "X")
+    if is_baseline(strategy):
+        index = [*BASELINES, strategy].index(strategy)
+        return Style(GREY, DASHES[(index + variant) % len(DASHES)], "X")
     if strategy in _STRATEGY_COLOURS:
         colour, index = _STRATEGY_COLOURS[strategy], list(_STRATEGY_COLOURS).index(strategy)
     else:
-        known = (*_STRATEGY_COLOURS, *BASELINES)
-        index = [name for name in in_study if name not in known].index(strategy)
+        own = [name for name in in_study if not (name in _STRATEGY_COLOURS or is_baseline(name))]
+        index = own.index(strategy)
         colour = OTHER_COLOURS[index % len(OTHER_COLOURS)]
     return Style(colour, DASHES[variant % len(DASHES)], MARKERS[(index + variant) % len(MARKERS)])

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from fedcvr_ray.analysis.evidence.inference import Estimate, Row, estimate
-from fedcvr_ray.settings import BASELINES
+from fedcvr_ray.settings import is_baseline
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
@@ -43,7 +43,7 @@ class CellResults:
         self.typical = (self.ok or self.runs)[0]
         self.arm: str = self.asked["arm"] or ""
         self.strategy: str = self.typical["strategy"]
-        self.is_baseline = self.strategy in BASELINES
+        self.is_baseline = is_baseline(self.strategy)
         self.factors: Row = {}
         """Where it competes. None marks a factor that cannot matter to it."""
         self.variant = ""

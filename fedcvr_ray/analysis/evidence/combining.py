@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import pandas as pd
 
 from fedcvr_ray.analysis.evidence.cells import distinct
-from fedcvr_ray.results.folder import TABLE_NAMES
+from fedcvr_ray.results.folder import STUDY_TABLES, TABLE_NAMES
 from fedcvr_ray.results.manifest import StudyInfo
 from fedcvr_ray.results.tables import Tables
 from fedcvr_ray.settings import NOISE_SETTINGS
@@ -16,7 +16,7 @@ def combined(studies: Sequence[Tables]) -> Tables:
     if len(studies) == 1:
         return studies[0]
     axes = distinct(axis for study in studies for axis in study.info.axes)
-    parts: dict[str, list[pd.DataFrame]] = {table: [] for table in TABLE_NAMES}
+    parts: dict[str, list[pd.DataFrame]] = {table: [] for table in (*TABLE_NAMES, *STUDY_TABLES)}
     compare, names, seen = [], _names(studies), set[str]()
     for name, study in zip(names, studies, strict=True):
 
@@ -25,11 +25,13 @@ def combined(studies: Sequence[Tables]) -> Tables:
 
         first = sum(map(len, parts["cells"]))
         numbers = {cell: first + at for at, cell in enumerate(study.cells.cell)}
-        for table in TABLE_NAMES:
+        for table in parts:
             frame = _cells(study, axes) if table == "cells" else getattr(study, table)
             if table in ("runs", "cells"):
                 frame = frame.assign(cell=frame.cell.map(numbers), arm=frame.arm.map(renamed))
-            elif len(frame):
+            elif "cell" in frame:
+                frame = frame.assign(cell=frame.cell.map(numbers))
+            elif len(frame) and table not in STUDY_TABLES:
                 frame = frame[~frame.run_id.isin(seen)]  # Two studies may hold the same run.
             parts[table].append(frame)
         seen.update(study.runs.run_id[study.runs.status == "ok"])
@@ -51,7 +53,8 @@ def combined(studies: Sequence[Tables]) -> Tables:
         table: pd.concat([frame for frame in found if len(frame)] or found, ignore_index=True)
         for table, found in parts.items()
     }
-    return Tables(info, **frames)
+    of_study = {table: frames.pop(table).drop_duplicates() for table in STUDY_TABLES}
+    return Tables(info, **frames, study_tables=of_study)
 
 
 def _names(studies: Sequence[Tables]) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 from scipy.special import stdtr, stdtrit
 
 from fedcvr_ray.measures import METRICS
+from fedcvr_ray.results.disclosure import trains_on_a_draw
 
 Row = dict[str, Any]
 ALPHA = 0.05
@@ -128,6 +129,7 @@ def _test_to_train(runs: Sequence[Row]) -> float:
         return 0.0  # The test rows are one whole site, whatever the split.
     withheld = not all(run.get("training_rows") and run.get("test_rows") for run in runs)
     # Synthetic rows, however many, are worth only the real rows that they were drawn from.
-    if withheld or any(run.get("rows_per_client") for run in runs):
+    # A draw of sites or rows is made anew for each unit, so its small size is no overlap.
+    if withheld or any(run.get("rows_per_client") or trains_on_a_draw(run) for run in runs):
         return 1 / (len(holdouts) - 1) if len(holdouts) > 1 else _USUAL_TEST_TO_TRAIN
     return sum(run["test_rows"] for run in runs) / sum(run["training_rows"] for run in runs)

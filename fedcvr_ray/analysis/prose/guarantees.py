@@ -12,8 +12,8 @@ from fedcvr_ray.analysis.wording import (
     listed,
     span,
 )
-from fedcvr_ray.privacy.rounding import format_delta
 from fedcvr_ray.results.disclosure import is_benchmark
+from fedcvr_ray.rounding import format_delta
 
 WEAK_EPSILON = 10
 """An ε above this bounds an attacker's odds by over 20,000 to 1, which promises little."""

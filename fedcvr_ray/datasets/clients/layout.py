@@ -7,8 +7,9 @@ import numpy as np
 
 from fedcvr_ray.arrays import Doubles, Integers
 from fedcvr_ray.datasets import splits
+from fedcvr_ray.datasets.members import is_held_out
 from fedcvr_ray.datasets.sites import Dataset
-from fedcvr_ray.errors import InputError, suggestion
+from fedcvr_ray.errors import InputError
 from fedcvr_ray.settings import Settings
 from fedcvr_ray.streams import stream
 
@@ -77,7 +78,6 @@ def concentration(settings: Settings) -> float:
 
 
 def plan_layout(dataset: Dataset, settings: Settings, validating: bool) -> Layout:
-    _check_holdout([site.name for site in dataset.sites], settings.holdout)
     counts = np.array([splits.count_split(site, settings, validating) for site in dataset.sites])
     _check_split(dataset, settings, counts, validating)
     sites = [site for site, count in zip(dataset.sites, counts[:, 0], strict=True) if count]
@@ -86,7 +86,7 @@ def plan_layout(dataset: Dataset, settings: Settings, validating: bool) -> Layou
     if clients < len(sites):
         raise InputError(
             f"clients = {clients}, but each of the {len(sites)} training sites needs one. "
-            f"Use at least {len(sites)}, or pick fewer sites in a [sites] table."
+            f"Use at least {len(sites)}, or train on fewer with site_count."
         )
     if settings.partition == "feature" and not dataset.schema.age:
         raise InputError(
@@ -123,7 +123,7 @@ def _check_split(dataset: Dataset, settings: Settings, counts: Integers, validat
     tested = [
         count
         for site, count in zip(dataset.sites, counts[:, 2], strict=True)
-        if validating or settings.holdout in (None, site.name)
+        if validating or settings.holdout is None or is_held_out(site, settings)
     ]
     if settings.holdout is not None and not validating and not any(tested):
         raise InputError(
@@ -136,14 +136,6 @@ def _check_split(dataset: Dataset, settings: Settings, counts: Integers, validat
             "The sites have too few patients with a label to both train and hold some out. Add "
             "some, or check that site_column and the schema's patient name the right columns."
         )
-
-
-def _check_holdout(names: list[str], holdout: str | None) -> None:
-    if holdout is not None and holdout not in names:
-        hint = suggestion(holdout, names) or f" Use one of: {', '.join(names)}."
-        raise InputError(f"holdout = {holdout!r} is not a site.{hint}")
-    if names == [holdout]:
-        raise InputError(f"holdout = {holdout!r} leaves no site to train. Add sites, or unset it.")
 
 
 def _check_synthetic(settings: Settings, clients: int, values_per_client: int) -> None:

@@ -42,17 +42,17 @@ _MANY_ROWS = 50
 _REPEATED_SHARE = 0.1
 
 
-def read_sites(sheet: Sheet, site_column: str) -> tuple[list[str], Integers]:
+def read_sites(sheet: Sheet, site_column: str, kind: str = "site") -> tuple[list[str], Integers]:
     """The sites' names in alphabetical order, and the position among them of each row's site."""
     position = sheet.find(site_column)
     column = sheet.columns[position].cast(pa.string())
     if column.null_count:
         row = int(column.is_null().to_numpy().argmax())
-        raise sheet.cell_error(row, position, "the cell is empty. Give every row its site.")
+        raise sheet.cell_error(row, position, f"the cell is empty. Give every row its {kind}.")
     names = sorted(column.unique().to_pylist(), key=str.casefold)
     if len(names) > MAX_SITES:
         raise InputError(
-            f"{sheet.place}: the column {site_column} names {len(names):,} sites; the limit is "
+            f"{sheet.place}: the column {site_column} names {len(names):,} {kind}s; the limit is "
             f"{MAX_SITES:,}. Check that it is the right column."
         )
     owners = pc.index_in(column, pa.array(names)).to_numpy().astype(np.int64)
@@ -61,7 +61,7 @@ def read_sites(sheet: Sheet, site_column: str) -> tuple[list[str], Integers]:
         if (first := spellings.setdefault(word_key(name).casefold().rstrip("."), name)) != name:
             fault = (
                 f"{name!r} is also spelled {first!r}, which differs only in letter case, spacing, "
-                "a full stop or its Unicode form. Spell each site one way."
+                f"a full stop or its Unicode form. Spell each {kind} one way."
             )
             raise sheet.cell_error(int((owners == i).argmax()), position, fault)
     return names, owners

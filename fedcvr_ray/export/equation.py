@@ -1,0 +1,74 @@
+"""A logistic model as an equation in the columns' own units, with its odds ratios."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fedcvr_ray.arrays import Floats
+from fedcvr_ray.datasets.schema import Feature, Input
+from fedcvr_ray.measures import FEWEST_PEOPLE
+from fedcvr_ray.settings import is_linear_model
+from fedcvr_ray.study.trained import TrainedModel
+
+Z = 1.959964
+"""The normal quantile of a 95% interval."""
+
+
+class Term(NamedTuple):
+    term: str
+    against: str
+    """What the odds ratio compares with."""
+    coefficient: float
+    odds_ratio: float | None = None
+    low: float | None = None
+    high: float | None = None
+    gap_value: float | None = None
+
+
+def equation(trained: TrainedModel, weights: Floats) -> list[Term]:
+    """The intercept and the terms. Nothing for a network, or where each site has its own scaling.
+
+    A code or feature that too few people have gets no term, so the equation is not for them.
+    """
+    schema, people = trained.data.schema, trained.data.people
+    if (
+        not is_linear_model(trained.name)
+        or trained.scalers
+        or len(weights) != len(schema.inputs) + 1
+    ):
+        return []
+    errors = np.full(len(weights), np.nan) if trained.errors is None else trained.errors
+    features, intercept, terms = list(schema.features.items()), float(weights[-1]), []
+    for one, weight, error in zip(schema.inputs, weights.tolist(), errors.tolist(), strict=False):
+        name, feature = features[one.position]
+        if people and people.by_feature[name] < FEWEST_PEOPLE:
+            continue  # It is a gap for nearly everyone, and a gap adds nothing.
+        common = feature.levels
+        if people and feature.codes:
+            counts = zip(common, people.by_code[name], strict=True)
+            common = [level for level, count in counts if count >= FEWEST_PEOPLE]
+        coefficient = weight / feature.scale
+        intercept -= coefficient * feature.centre
+        if feature.kind == "code" and len(common) < min(2, len(feature.levels)):
+            intercept += coefficient * sum(common)
+        elif one.level in common or one.level not in feature.levels:
+            with np.errstate(over="ignore"):
+                ratio, *ends = np.exp(coefficient + np.array([0, -Z, Z]) * error / feature.scale)
+            low, high = (None, None) if np.isnan(error) else ends
+            names = _names(one, feature, common)
+            terms.append(Term(*names, coefficient, ratio, low, high, feature.centre))
+    return [Term("intercept", "", intercept), *terms]
+
+
+def _names(one: Input, feature: Feature, common: list[float]) -> tuple[str, str]:
+    """The term's name, and what its odds ratio compares with."""
+    if one.level is not None:
+        first = feature.levels[0]
+        return one.name, f"against {feature.level_name(first) if first in common else '(withheld)'}"
+    if feature.words and common == feature.levels == [0, 1]:
+        return f"{one.name}={feature.level_name(1)}", f"against {feature.level_name(0)}"
+    codes = [f"{word} = {code:g}" for word, code in feature.words.items() if code in common]
+    limits = (
+        [f"kept within {feature.limits[0]:g} to {feature.limits[1]:g}"] if feature.limits else []
+    )
+    return one.name, ", ".join(["per 1", *codes, *limits])

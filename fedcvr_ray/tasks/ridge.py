@@ -1,0 +1,55 @@
+"""Penalised logistic regression by Newton's method.
+
+A study fits one for each site and split. scikit-learn's checks would take ten times as long as
+such a fit, and it refuses a site with one class.
+"""
+
+import math
+
+import numpy as np
+
+from fedcvr_ray.arrays import Doubles, Floats
+
+INTERCEPT_DEVIATION = 5.0
+"""Of the intercept's prior, which keeps a site with one class from certainty."""
+MOST_STEPS = 100
+
+
+def alone_penalty(inputs: int) -> float:
+    """On standardised inputs, this is a prior under which the logits have a variance of 2."""
+    return inputs / 2
+
+
+def ridge_logistic(features: Floats | Doubles, labels: Floats, penalty: float = 1e-3) -> Doubles:
+    """The weights, and last the intercept, that minimise the log loss plus penalty·‖w‖²/2."""
+    # With a constant input of this size, the intercept's prior is the same penalty.
+    constant = INTERCEPT_DEVIATION * math.sqrt(penalty)
+    rows = np.full((len(labels), features.shape[1] + 1), constant)
+    rows[:, :-1] = features
+    if 2 * len(rows) < rows.shape[1]:  # The weights lie in the span of the rows, which is smaller.
+        basis, triangle = np.linalg.qr(rows.T)
+        weights = basis @ _newton(triangle.T, labels, penalty)
+    else:
+        weights = _newton(rows, labels, penalty)
+    weights[-1] *= constant
+    return weights
+
+
+def _newton(rows: Doubles, labels: Floats, penalty: float) -> Doubles:
+    """A step that does harm is halved."""
+    weights, step = np.zeros((2, rows.shape[1]))
+    ridge, best = penalty * np.eye(len(weights)), math.inf
+    for _ in range(MOST_STEPS):
+        tried = weights + step
+        logits = rows @ tried
+        softplus = np.logaddexp(0, logits)
+        loss = softplus.sum() - labels @ logits + penalty / 2 * (tried @ tried)
+        if loss > best:
+            step /= 2
+            continue
+        weights, best, risk = tried, loss, np.exp(logits - softplus)
+        descent = (labels - risk) @ rows - penalty * weights
+        step = np.linalg.solve((rows.T * (risk * (1 - risk))) @ rows + ridge, descent)
+        if descent @ step < 1e-6:
+            break
+    return weights + step

@@ -1,0 +1,211 @@
+"""The gain from joining: a run's loss on each patient, against that of the site training alone.
+
+The predictions are made again from the stored weights. Each patient's losses are averaged over the
+splits that tested them, in memory, and only the means of sites and bands of sites are kept.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import stdtrit
+
+from fedcvr_ray.arrays import Doubles, Floats, Integers, spans
+from fedcvr_ray.datasets.held_out import HeldOut, held_out, held_out_rows, site_training_rows
+from fedcvr_ray.datasets.members import is_drawn
+from fedcvr_ray.datasets.sites import Dataset
+from fedcvr_ray.evaluation.conclusion import site_slices
+from fedcvr_ray.results.disclosure import is_small, withheld_sites
+from fedcvr_ray.settings import Settings
+from fedcvr_ray.study.plan import StudyPlan
+from fedcvr_ray.study.planner import Identity
+
+Row = dict[str, Any]
+BAND_EDGES = np.array([step * 10**power for power in range(1, 9) for step in (2, 5, 10)])
+FEWEST_IN_A_BAND = 10
+"""A band with fewer tested patients of any class joins its neighbour."""
+MOST_CACHED_BYTES = 500_000_000
+
+
+class _Patients:
+    """A data set's patients, numbered site by site. One who is at two sites counts at each."""
+
+    def __init__(self, dataset: Dataset, classes: Integers) -> None:
+        sites = dataset.sites
+        lengths = [len(site.labels) for site in sites]
+        self.first_rows = np.cumsum([0, *lengths])
+        own = [np.arange(len(s.labels)) if s.patients is None else s.patients for s in sites]
+        keys = np.repeat(np.arange(len(sites)), lengths) << 32 | np.concatenate(own)
+        keys, self.of_row = np.unique(keys, return_inverse=True)
+        self.site, self.classes = keys >> 32, classes
+        self.sizes = np.bincount(self.site, minlength=len(sites))
+
+    def by_class(self, rows: Integers) -> Integers:
+        """For each class and site, the patients who have such a row among these."""
+        has = np.zeros((self.classes.max() + 1, len(self.site)), bool)
+        has[self.classes[rows], self.of_row[rows]] = True
+        return np.array([np.bincount(self.site[own], minlength=len(self.sizes)) for own in has])
+
+
+@dataclass(frozen=True)
+class _Split:
+    test: HeldOut
+    rows: Integers
+    """Each test row's position among all the data set's rows."""
+    sites: Integers
+    alone: Doubles
+    """Each test row's loss under its site's own model."""
+
+
+class Gains:
+    """Cells that share a split share its test rows and the models trained alone."""
+
+    def __init__(self, plan: StudyPlan) -> None:
+        self.plan, self.planner = plan, plan.planner
+        self._patients: dict[str, _Patients] = {}
+        self._splits: dict[tuple[Any, ...], _Split] = {}
+        self._cached_bytes = 0
+
+    def of_cell(self, runs: list[Identity]) -> list[Row]:
+        """Nothing for a cell that holds sites out, has one site, or keeps no weights."""
+        settings = runs[0].settings
+        dataset = self.planner.dataset(settings)
+        if settings.holdout is not None or settings.rows_per_client or len(dataset.sites) < 2:
+            return []
+        task, tested, losses, splits = self.planner.task(settings), [], [], set()
+        for run in runs:
+            record = self.plan.store.read(run.run_id, described=False)
+            if record.weights is None or record.summary["personal_models"]:
+                continue
+            split = self._split(dataset, run.settings)
+            joined = task.row_losses(self._outputs(run, record.weights, split), split.test.labels)
+            members = np.array([is_drawn(site, run.settings) for site in dataset.sites])
+            kept = members[split.sites] & np.isfinite(split.alone)
+            tested.append(split.rows[kept])
+            losses.append(np.array([split.alone[kept], joined[kept]]))
+            splits.add(hash(tested[-1].tobytes()))
+        if not any(map(len, tested)):
+            return []
+        common = {"splits": len(splits), "loss": task.loss_name}
+        patients = self._patients_of(dataset, settings)
+        rows = _summaries(dataset, patients, np.concatenate(tested), np.hstack(losses), len(splits))
+        return [row | common for row in rows]
+
+    def _outputs(self, identity: Identity, weights: Floats, split: _Split) -> Floats:
+        settings, test = identity.settings, split.test
+        model = self.planner.final_model(settings)
+        if not settings.finetune_epochs:
+            return model.logits(weights[None], test.features)[0]
+        from fedcvr_ray.baselines.networks import fine_tuned
+
+        run = self.plan.planned(identity)
+        evaluator = run.task.evaluator(self.planner.dataset(settings), settings, run.model, False)
+        own = fine_tuned(run, evaluator, weights)
+        return np.concatenate(
+            [
+                model.logits(own.get(site, weights)[None], test.features[rows])[0]
+                for site, rows in site_slices(test).items()
+            ]
+        )
+
+    def _patients_of(self, dataset: Dataset, settings: Settings) -> _Patients:
+        if dataset.digest not in self._patients:
+            labels = np.concatenate([site.labels for site in dataset.sites])
+            classes = self.planner.task(settings).row_classes(labels)
+            self._patients[dataset.digest] = _Patients(dataset, classes)
+        return self._patients[dataset.digest]
+
+    def _split(self, dataset: Dataset, settings: Settings) -> _Split:
+        # Only these settings decide a site's own rows. Every site trains alone, drawn or not.
+        alone = Settings(
+            split=settings.split,
+            preprocessing=settings.preprocessing,
+            row_share=settings.row_share,
+            seed=settings.seed if settings.row_share < 1 else 0,
+            split_seed=settings.split_seed,
+        )
+        if found := self._splits.get(key := (dataset.digest, repr(alone))):
+            return found
+        task, test = self.planner.task(settings), held_out(dataset, alone, False)
+        parts, outputs, trained = held_out_rows(dataset, alone, False), [], []
+        for (site, _), rows in zip(parts, site_slices(test).values(), strict=True):
+            features, labels = site_training_rows(site, dataset.schema, alone, False)
+            trained.append(len(labels) > 0)
+            if not len(labels):  # Its outputs only keep the shape; its losses are set aside.
+                features, labels = test.features[rows], test.labels[rows]
+            outputs.append(task.train_alone(features, labels)(test.features[rows]))
+        losses, sizes = task.row_losses(np.concatenate(outputs), test.labels), np.diff(test.bounds)
+        first_rows = self._patients_of(dataset, settings).first_rows
+        split = _Split(
+            test,
+            np.concatenate([first_rows[site.number] + rows for site, rows in parts]),
+            np.repeat([site.number for site, _ in parts], sizes),
+            np.where(np.repeat(trained, sizes), losses, np.nan),
+        )
+        self._cached_bytes += test.features.nbytes
+        if self._cached_bytes < MOST_CACHED_BYTES:
+            self._splits[key] = split
+        return split
+
+
+def _summaries(
+    dataset: Dataset, patients: _Patients, rows: Integers, losses: Doubles, splits: int
+) -> list[Row]:
+    """`losses` holds those alone and those joined, for each time that one of `rows` was tested."""
+    owners, count = patients.of_row[rows], len(patients.site)
+    tested = np.flatnonzero(times := np.bincount(owners, minlength=count))
+    means = np.array([np.bincount(owners, each, count)[tested] for each in losses]) / times[tested]
+    site_of, people = patients.site[tested], patients.by_class(rows)
+    sites, firsts = np.unique(site_of), site_of.searchsorted(np.arange(len(dataset.sites) + 1))
+    # One split's totals are those of its runs, which withhold sites by a rule of their own.
+    only_the_total = splits == 1 and is_small(people).any()
+    bands = dict(_bands(sites, patients.sizes, people))
+
+    def summary(scope: str, members: Integers, band: str | None, withheld: Any) -> Row:
+        own = means[:, spans(firsts[members], firsts[members + 1])[0]]
+        return {
+            "scope": scope,
+            "site": dataset.sites[members[0]].name if scope == "site" else None,
+            "band": band,
+            "sites": len(members),
+            "size": int(patients.sizes[members].sum()),
+            **_paired(own),
+            "withheld": bool(withheld or is_small(people[:, members].sum(axis=1)).any()),
+        }
+
+    found = [summary("all", sites, None, False)]
+    found += [summary("band", members, band, only_the_total) for band, members in bands.items()]
+    for band, members in bands.items():
+        for at, hidden in enumerate(withheld_sites(people[:, members])):
+            found.append(summary("site", members[at : at + 1], band, hidden or only_the_total))
+    return found
+
+
+def _paired(losses: Doubles) -> Row:
+    """The mean gain, and its 95% interval by Student's t over the patients."""
+    alone, joined = losses
+    gains, half = alone - joined, np.nan
+    if len(gains) > 1:
+        half = stdtrit(len(gains) - 1, 0.975) * gains.std(ddof=1) / len(gains) ** 0.5
+    gain = gains.mean()
+    means = {"loss_alone": alone.mean(), "loss_joined": joined.mean(), "gain": gain}
+    return {"patients": len(gains), **means, "low": gain - half, "high": gain + half}
+
+
+def _bands(sites: Integers, sizes: Integers, people: Integers) -> Iterator[tuple[str, Integers]]:
+    """The name and the sites of each band of sizes, from the smallest."""
+    present = people.sum(axis=1) > 0
+
+    def enough(members: Integers) -> bool:
+        return bool((people[present][:, members].sum(axis=1) >= FEWEST_IN_A_BAND).all())
+
+    steps, start = BAND_EDGES.searchsorted(sizes[sites], "right"), 0
+    for step in np.unique(steps):
+        members, rest = sites[(steps >= start) & (steps <= step)], sites[steps > step]
+        if len(rest) and not (enough(members) and enough(rest)):
+            continue
+        first = steps[steps >= start].min()
+        end = BAND_EDGES[step]
+        yield (f"{BAND_EDGES[first - 1]:,} to {end - 1:,}" if first else f"under {end:,}"), members
+        start = step + 1
