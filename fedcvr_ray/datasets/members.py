@@ -32,12 +32,11 @@ def folds(dataset: Dataset, settings: Settings) -> list[str]:
 
 
 def with_members(dataset: Dataset, settings: Settings) -> Settings:
-    """Checks what the settings say about sites, and draws `site_count` of them.
+    """Checks the columns that the settings name, and draws `site_count` of them.
 
     The draw reads no row. Within a replicate, a larger count keeps the sites of a smaller one.
     """
     check_named_columns(dataset, settings)
-    _check_holdout(dataset, settings)
     if not isinstance(count := settings.site_count, int):
         return settings
     available = [site.number for site in dataset.sites if not is_held_out(site, settings)]
@@ -96,7 +95,7 @@ def named_digest(dataset: Dataset, settings: Settings) -> str | None:
     return digest.hexdigest()
 
 
-def _check_holdout(dataset: Dataset, settings: Settings) -> None:
+def check_holdout(dataset: Dataset, settings: Settings) -> None:
     if (holdout := settings.holdout) is None:
         return
     names = list(dict.fromkeys(fold_of(site, settings) for site in dataset.sites))

@@ -162,7 +162,7 @@ def shareable_tables(tables: "Tables") -> "Tables":
     search = [
         name for name in tables.search if name in ("run_id", "candidate", "chosen", *DECLARED)
     ]
-    kept = per_run_frames(shared) | {
+    kept: dict[str, Any] = per_run_frames(shared) | {
         "info": replace(tables.info, public_data=False),
         "runs": runs_frame([record.summary for record in shared]),
         "cells": tables.cells,
@@ -351,15 +351,6 @@ class _Cuts:
             self.points.insert(at, cut)
         return True
 
-    def corners(self) -> Doubles:
-        """The cuts between which there are people of both classes, so that no step is bare."""
-        first, *inner, last = self.points
-        kept = [first]
-        for cut in inner:
-            if all(a < b < c for a, b, c in zip(kept[-1], cut, last, strict=True)):
-                kept.append(cut)
-        return np.array([*kept, last]).T
-
 
 def _curves(stored: Mapping[str, Table], test: _TestRows) -> dict[str, Table]:
     curves, cuts = stored["curves"], _Cuts(test)
@@ -372,7 +363,7 @@ def _curves(stored: Mapping[str, Table], test: _TestRows) -> dict[str, Table]:
     if test.positives and test.negatives:
         for cut in zip(y[roc] * test.positives, x[roc] * test.negatives, strict=True):
             cuts.admit(*cut)
-        hits, alarms = cuts.corners()
+        hits, alarms = np.array(cuts.points).T
         y[roc] = np.interp(x[roc] * test.negatives, alarms, hits) / test.positives
         found = np.maximum(x[recall], 1e-9) * test.positives
         y[recall] = found / (found + np.interp(found, hits, alarms))

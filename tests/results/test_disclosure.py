@@ -116,15 +116,15 @@ def test_a_shared_roc_curve_has_no_step_of_one_patient_and_keeps_its_area():
     test, record = evaluated([400], 1, 0.1, 0)
     events = test.labels.sum()
 
-    def events_between_corners(record):
+    def events_in_each_rise(record):
         curves = record.tables["curves"]
         roc = curves["y"][curves["curve"] == "roc"]
         assert roc.mean() == pytest.approx(record.summary["auc"], abs=0.02)
-        corners = np.flatnonzero(abs(np.diff(roc, 2)) > 1e-7) + 1
-        return np.diff([0, *roc[corners], 1]).round(6) * events
+        levels = roc[1:][np.diff(roc) < 1e-9]
+        return [rise for rise in np.diff([0, *levels, 1]).round(6) * events if rise]
 
-    assert min(filter(None, events_between_corners(record))) < 1.01
-    assert min(events_between_corners(shareable_record(record, False))) > 4
+    assert min(events_in_each_rise(record)) < 1.01
+    assert min(events_in_each_rise(shareable_record(record, False))) > 4
 
 
 def test_what_the_rule_does_not_know_is_withheld_unless_the_data_are_a_benchmark():

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedcvr_ray.arrays import Doubles, Integers
 from fedcvr_ray.datasets import splits
-from fedcvr_ray.datasets.members import is_held_out
+from fedcvr_ray.datasets.members import check_holdout, is_held_out
 from fedcvr_ray.datasets.sites import Dataset
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.settings import Settings
@@ -78,6 +78,7 @@ def concentration(settings: Settings) -> float:
 
 
 def plan_layout(dataset: Dataset, settings: Settings, validating: bool) -> Layout:
+    check_holdout(dataset, settings)
     counts = np.array([splits.count_split(site, settings, validating) for site in dataset.sites])
     _check_split(dataset, settings, counts, validating)
     sites = [site for site, count in zip(dataset.sites, counts[:, 0], strict=True) if count]
