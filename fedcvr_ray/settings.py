@@ -357,7 +357,7 @@ class Settings:
     def flat(self) -> dict[str, Any]:
         """Every setting by its flat name."""
         values = dict(vars(self))
-        del values["strategy_settings"], values["model_settings"]
+        del values["strategy_settings"], values["model_settings"], values["drawn_sites"]
         return values | self.own()
 
     def own(self) -> dict[str, Any]:
