@@ -85,6 +85,11 @@ def joined(
     )
 
 
+def text_column(texts: Sequence[str]) -> NDArray[np.object_]:
+    """Repeating these copies only references, where numpy's own strings would copy the text."""
+    return np.array(texts, object)
+
+
 def spans(starts: Integers, stops: Integers) -> tuple[Integers, Integers]:
     """The ranges from each start to its stop, joined end to end, and their lengths."""
     lengths = stops - starts

@@ -11,7 +11,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from fedcvr_ray.distributed.channels import SocketChannel, SocketReply, serve_on_socket
-from fedcvr_ray.distributed.environment import restore_home
+from fedcvr_ray.distributed.environment import collect_garbage_seldom, restore_home
 
 SECONDS_BETWEEN_POLLS = 0.0005
 
@@ -29,8 +29,7 @@ class WorkerActor:
         restore_home()
         gc.disable()  # Imports make many objects and no garbage.
         self.worker = create()
-        gc.freeze()
-        gc.enable()
+        collect_garbage_seldom()
 
     def call(self, message: bytes, *shared: Any) -> bytes:
         try:

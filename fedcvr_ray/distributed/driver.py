@@ -12,7 +12,7 @@ import ray
 from ray import tune
 
 from fedcvr_ray.distributed.actors import ActorPool
-from fedcvr_ray.distributed.environment import restore_home
+from fedcvr_ray.distributed.environment import collect_garbage_seldom, restore_home
 from fedcvr_ray.federation.batch import RunBatch
 from fedcvr_ray.federation.checkpoint import Saved
 from fedcvr_ray.federation.placement import Actors
@@ -58,6 +58,7 @@ class StepResult:
 class Driver(tune.Trainable):
     def setup(self, config: dict[str, Any], shared: DriverConfig) -> None:  # type: ignore[override]
         restore_home()
+        collect_garbage_seldom()
         self.shared = shared
         self.pool = ActorPool(shared.group_cores, shared.most_actors + shared.group_cores)
         self.reset_config(config)

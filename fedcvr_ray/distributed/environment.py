@@ -1,5 +1,6 @@
 """The environment that keeps Ray quiet, on loopback and away from outside hosts."""
 
+import gc
 import logging
 import os
 import signal
@@ -51,6 +52,13 @@ def restore_home() -> None:
     """Gives a worker the user's own home back, where compiled code and user modules are."""
     if REAL_HOME in os.environ:
         os.environ["HOME"] = os.environ[REAL_HOME]
+
+
+def collect_garbage_seldom() -> None:
+    """For an actor whose imports are done. Python's default takes a tenth of a small run's time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+    gc.enable()
 
 
 @contextmanager

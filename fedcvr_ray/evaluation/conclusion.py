@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from fedcvr_ray.arrays import Floats, Integers, Table
+from fedcvr_ray.arrays import Floats, Integers, Table, text_column
 from fedcvr_ray.datasets.held_out import HeldOut
 from fedcvr_ray.datasets.schema import Input
 from fedcvr_ray.evaluation.auc_errors import auc_errors
@@ -70,8 +70,8 @@ def conclude(
     )
     if found.tables and len(inputs) <= MOST_FEATURES:
         found.tables["importance"] = {
-            "site": np.repeat(test.sites, len(inputs)),
-            "feature": np.tile([one.name for one in inputs], len(test.sites)),
+            "site": text_column(test.sites).repeat(len(inputs)),
+            "feature": np.tile(text_column([one.name for one in inputs]), len(test.sites)),
             "auc_drop": auc_drops(logits_of, test, stream(settings.seed, "importance")).ravel(),
             "patients": patients_behind(test, inputs).ravel(),
         }

@@ -6,11 +6,11 @@ import threading
 from collections.abc import Mapping, Sequence
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedcvr_ray.arrays import Floats, Table
+from fedcvr_ray.arrays import Floats, Table, text_column
 from fedcvr_ray.results.packing import (
     DamagedFileError,
     Packed,
@@ -167,25 +167,30 @@ class Store:
 
 def _packed(record: RunRecord) -> Packed:
     arrays: Table = {} if record.weights is None else {"weights": record.weights}
-    # Each column is listed in order: as its text, or as None if it is among the arrays.
+    # Each column is listed in order. One of text has its distinct values there, and its array
+    # says which of them each row has.
     columns: dict[str, dict[str, list[str] | None]] = {}
     for table_name, table in record.tables.items():
         columns[table_name] = dict.fromkeys(table)
         for name, column in table.items():
             if column.dtype.kind in "UO":
-                columns[table_name][name] = column.tolist()
-            else:
-                arrays[f"{table_name}/{name}"] = column
+                texts = column.tolist()
+                codes = {text: code for code, text in enumerate(dict.fromkeys(texts))}
+                columns[table_name][name] = list(codes)
+                column = np.fromiter(map(codes.get, texts), np.min_scalar_type(len(codes)))
+            arrays[f"{table_name}/{name}"] = column
     return Packed({"summary": record.summary, "tables": columns}, arrays)
 
 
 def _record(run_id: str, packed: Packed, description: Packed | None = None) -> RunRecord:
     header, arrays = packed
+
+    def column(name: str, texts: list[str] | None) -> Any:
+        # Format 1 lists every row's text, and has no array for it.
+        return arrays[name] if texts is None else text_column(texts)[arrays.get(name, ...)]
+
     tables = {
-        table: {
-            name: arrays[f"{table}/{name}"] if text is None else np.array(text, dtype=str)
-            for name, text in columns.items()
-        }
+        table: {name: column(f"{table}/{name}", texts) for name, texts in columns.items()}
         for table, columns in header["tables"].items()
     }
     return RunRecord(run_id, header["summary"], tables, arrays.get("weights"), description)

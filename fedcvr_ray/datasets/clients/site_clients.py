@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedcvr_ray.arrays import ClientRows, Doubles, Integers, Table, joined
+from fedcvr_ray.arrays import ClientRows, Doubles, Integers, Table, joined, text_column
 from fedcvr_ray.datasets import splits
 from fedcvr_ray.datasets.clients import partitions
 from fedcvr_ray.datasets.clients.layout import Layout, concentration
@@ -95,7 +95,7 @@ def describe(sites: Sequence[SiteClients]) -> Table:
     positives = _client_sums(rows.labels[rows.index] > 0, by_row)
     shares = positives / np.where(by_row.sizes > 0, by_row.sizes, np.nan)
     return {
-        "site": np.repeat([site.name for site in sites], len(QUANTILES)),
+        "site": text_column([site.name for site in sites]).repeat(len(QUANTILES)),
         "clients": np.repeat(clients, len(QUANTILES)),
         "rows": np.repeat(totals, len(QUANTILES)),
         "quantile": np.tile(QUANTILES, len(sites)),
