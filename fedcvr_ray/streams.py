@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.random.bit_generator import ISeedSequence
 
+_FIRST_COUNTER = np.zeros(4, np.uint64)
+"""Philox's default, which it is slow to make for itself."""
+
 
 def derive_key(*parts: bytes | str | int) -> bytes:
     """A 128-bit key that is independent for each distinct sequence of parts."""
@@ -32,4 +35,4 @@ def stream(key: bytes | int, purpose: str, *position: str | int) -> np.random.Ge
     `key` is a seed, or the privacy key for whatever a guarantee rests on.
     """
     seed: Any = _Key(derive_key(key, purpose, *position))
-    return np.random.Generator(np.random.Philox(seed))
+    return np.random.Generator(np.random.Philox(seed, _FIRST_COUNTER))

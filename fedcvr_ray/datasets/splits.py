@@ -25,9 +25,8 @@ class Split(NamedTuple):
 
 def split_site(site: Site, settings: Settings, validating: bool) -> Split:
     """`split_patients`, as positions among the site's rows."""
-    return Split(
-        *(site.roster.rows(side)[0] for side in split_patients(site, settings, validating))
-    )
+    training, held_out = split_patients(site, settings, validating)
+    return Split(site.roster.rows(training)[0], site.roster.rows(held_out)[0])
 
 
 def split_patients(site: Site, settings: Settings, validating: bool) -> Split:
@@ -75,9 +74,7 @@ def _count_taking_part(site: Site, training: int, settings: Settings) -> int:
 
 def _divide(site: Site, places: Integers, settings: Settings, share: float, part: str) -> Split:
     seed = settings.seed if settings.split_seed is None else settings.split_seed
-    if site.also_elsewhere is None:
-        shared, held = places[:0], np.zeros(0, bool)
-    else:
+    if site.also_elsewhere is not None:
         # A patient of several sites is placed by a coin of their own, so that all sites agree.
         elsewhere = _elsewhere(site)[places]
         places, shared = places[~elsewhere], places[elsewhere]
@@ -94,6 +91,8 @@ def _divide(site: Site, places: Integers, settings: Settings, share: float, part
             by_label, seed = _flamby_split, FLAMBY_SEED
         # A patient with no label goes with the negative ones.
         own = by_label(np.nan_to_num(site.roster.highest(site.labels)[places]), share, seed)
+    if site.also_elsewhere is None:
+        return Split(places[own.training], places[own.held_out])
     return Split(
         np.concatenate([places[own.training], shared[~held]]),
         np.concatenate([places[own.held_out], shared[held]]),
