@@ -11,20 +11,26 @@ if TYPE_CHECKING:
     from fedcvr_ray.strategies.base import Replies, Strategy
     from fedcvr_ray.strategies.clients import Clients
     from fedcvr_ray.strategies.recipes import (
+        MRMTL,
+        Ditto,
         FedAdagrad,
         FedAdam,
         FedAvg,
         FedAvgM,
         FedCVR,
+        FedDyn,
+        FedNova,
         FedProx,
         FedYogi,
+        QFedAvg,
         Scaffold,
     )
 
 __all__ = [
-    "Clients", "FedAdagrad", "FedAdam", "FedAvg", "FedAvgM", "FedCVR", "FedCVRError", "FedProx",
-    "FedYogi", "InputError", "Replies", "Results", "RiskModel", "Scaffold", "Strategy",
-    "__version__", "draft_schema", "load", "load_model", "run", "sweep",
+    "MRMTL", "Clients", "Ditto", "FedAdagrad", "FedAdam", "FedAvg", "FedAvgM", "FedCVR",
+    "FedCVRError", "FedDyn", "FedNova", "FedProx", "FedYogi", "InputError", "QFedAvg", "Replies",
+    "Results", "RiskModel", "Scaffold", "Strategy", "__version__", "draft_schema", "load",
+    "load_model", "run", "sweep",
 ]  # fmt: skip
 _IN_API = ("Results", "RiskModel", "draft_schema", "load", "load_model", "run", "sweep")
 

@@ -20,6 +20,8 @@ Share = Annotated[float, Interval(gt=0, le=1)]
 BelowOne = Annotated[float, Interval(ge=0, lt=1)]
 Inside = Annotated[float, Interval(gt=0, lt=1)]
 BASELINES = ("site-only", "pooled", "pooled-logistic", "pooled-boosting", "site-prevalence")
+NETWORK_BASELINES = ("site-only", "pooled")
+"""These train the study's own model, and can do so privately."""
 SCORE_PREFIX = "column:"
 BUILT_IN_SITES = ("cardio5", "ist", "flamby", "synthetic")
 BUILT_IN_SCHEMAS = ("cardio", "ist", "ist-early-death")
@@ -27,7 +29,7 @@ NOISE_SETTINGS = ("sigma", "epsilon", "epsilon_patient")
 """The three ways to set the noise. A run has one."""
 
 
-STRATEGY_SETTINGS = ("server_lr", "beta1", "beta2", "tau", "mu")
+STRATEGY_SETTINGS = ("server_lr", "beta1", "beta2", "tau", "mu", "q")
 """Those that matter only to a strategy whose constructor has them."""
 
 
@@ -126,13 +128,13 @@ class Settings:
     clients: Annotated[int, Interval(ge=1, le=MAX_CLIENTS)] | None = setting(
         None, "Federation", "clients in all, shared among sites by their rows", shown="one per site"
     )
-    partition: Literal["iid", "label", "quantity", "feature"] = setting(
+    partition: Literal["iid", "dirichlet", "label", "quantity", "feature"] = setting(
         "iid", "Federation", "how a site's rows are divided among its clients", needs="federation"
     )
     alpha: Positive | None = setting(
         0.5,
         "Federation",
-        "Dirichlet concentration of label and quantity; lower is more skewed",
+        "Dirichlet concentration of dirichlet, label and quantity; lower is more skewed",
         needs="federation",
     )
     rows_per_client: Count | None = setting(
@@ -153,6 +155,24 @@ class Settings:
     client_dropout: BelowOne = setting(
         0.0, "Federation", "the share of those asked that never answer", needs="federation"
     )
+    stragglers: Annotated[float, Interval(ge=0, le=1)] = setting(
+        0.0,
+        "Federation",
+        "the share of those who answer that finish only some of their local steps",
+        needs="federation",
+    )
+    attack: Literal["label-flip", "sign-flip"] | None = setting(
+        None,
+        "Federation",
+        "label-flip trains attackers on wrong labels; sign-flip reverses their updates",
+        needs="federation",
+    )
+    attackers: BelowOne = setting(
+        0.0, "Federation", "the share of clients that attack, rounded down", needs="federation"
+    )
+    attack_scale: Annotated[float, Interval(gt=0, le=1_000_000)] | None = setting(
+        10.0, "Federation", "how many times sign-flip enlarges an update", needs="federation"
+    )
     rounds: Count = setting(
         100, "Federation", "communication rounds", needs="network", search="list"
     )
@@ -166,11 +186,11 @@ class Settings:
     dropout: BelowOne | None = setting(
         0.3, "Local training", "dropout after each hidden layer", needs="network", search="list"
     )
-    init: Literal["xavier", "torch", "prevalence"] = setting(
+    init: Literal["xavier", "torch", "zeros", "prevalence"] = setting(
         "xavier",
         "Local training",
-        "a built-in model's first weights: Xavier-uniform, nn.Linear's after manual_seed, or a "
-        "last layer that predicts the privately estimated prevalence",
+        "a built-in model's first weights: Xavier-uniform, nn.Linear's after manual_seed, "
+        "zeros (linear models), or a last layer that predicts the privately estimated prevalence",
         needs="network",
     )
     local_epochs: Count | None = setting(
@@ -196,6 +216,16 @@ class Settings:
     client_lr: Positive = setting(
         0.001, "Local training", "the clients' learning rate", needs="network", search="grid"
     )
+    client_momentum: BelowOne = setting(
+        0.0, "Local training", "the momentum of the clients' SGD", needs="network", search="list"
+    )
+    weight_decay: NonNegative = setting(
+        0.0,
+        "Local training",
+        "each gradient gains this times the weights, as in torch's SGD and Adam",
+        needs="network",
+        search="list",
+    )
     positive_weight: Positive = setting(
         1.0, "Local training", "a positive row's weight in the loss", search="grid"
     )
@@ -210,7 +240,8 @@ class Settings:
     strategy: str = setting(
         "fedcvr",
         "Strategy",
-        "fedavg, fedavgm, fedprox, scaffold, fedadam, fedyogi, fedadagrad, fedcvr, file.py:Name, "
+        "fedavg, fedavgm, fedprox, scaffold, fedadam, fedyogi, fedadagrad, fedcvr, fednova, "
+        "feddyn, qfedavg, mr-mtl, ditto, file.py:Name, "
         f"or a baseline: {', '.join(BASELINES)}, or column:NAME for a risk score in the file",
     )
     server_lr: Positive | None = setting(
@@ -232,8 +263,15 @@ class Settings:
     mu: NonNegative | None = setting(
         None,
         "Strategy",
-        "the weight of FedProx's proximal term",
+        "the weight of the pull towards the global weights (fedprox, feddyn, mr-mtl, ditto)",
         shown="by strategy",
+        search="grid",
+    )
+    q: NonNegative | None = setting(
+        None,
+        "Strategy",
+        "the power of its loss by which qfedavg weights a client",
+        shown="1",
         search="grid",
     )
     weighting: Literal["rows", "equal", "capped"] = setting(
@@ -243,7 +281,16 @@ class Settings:
         needs="federation",
         search="list",
     )
-
+    aggregator: Literal["mean", "median", "trimmed-mean", "krum"] = setting(
+        "mean", "Strategy", "how the updates are made into one", needs="federation"
+    )
+    tolerated: Annotated[float, Interval(ge=0, lt=0.5)] | None = setting(
+        0.2,
+        "Strategy",
+        "the share of attackers that trimmed-mean and krum allow for",
+        needs="federation",
+        search="list",
+    )
     average_last: Annotated[float, Interval(ge=0, le=1)] = setting(
         0.0,
         "Strategy",
@@ -267,6 +314,12 @@ class Settings:
     )
     epsilon_patient: Positive | None = setting(
         None, "Privacy", "choose sigma to spend this much when one patient's rows are replaced"
+    )
+    site_epsilon: str | None = setting(
+        None,
+        "Privacy",
+        "some sites' own epsilon or epsilon_patient (record), as in cleveland=4,hungarian=2",
+        needs="federation",
     )
     delta: Inside | None = setting(
         None,
@@ -353,6 +406,11 @@ class Settings:
             return self.seed
         place = (self.seed, self.split_seed or 0, self.holdout or "", int(validating))
         return 2**32 + int.from_bytes(derive_key("training seed", *place)[:7], "little")
+
+    @property
+    def averaged_rounds(self) -> int:
+        """How many of the last rounds' weights make up the model."""
+        return max(1, round(self.average_last * self.rounds))
 
     def flat(self) -> dict[str, Any]:
         """Every setting by its flat name."""

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedcvr_ray.algorithm.attacks import poisoned
 from fedcvr_ray.algorithm.exact_sum import add_clients, add_training, add_updates
 from fedcvr_ray.algorithm.messages import SUM_UNIT, Counts, Singles, StackReply, StackRequest
 from fedcvr_ray.algorithm.opening import opening_rows, opening_run
@@ -18,7 +20,7 @@ from fedcvr_ray.strategies.clients import Clients
 from fedcvr_ray.strategies.state import Leaves, read_only
 from fedcvr_ray.strategies.traits import Use
 from fedcvr_ray.streams import derive_key
-from fedcvr_ray.training.plan import PrivateSteps
+from fedcvr_ray.training.plan import PrivateSteps, Trainer
 
 CHUNK_BYTES = 512 * 1024
 """Updates are made and summed in chunks that stay in a core's own cache."""
@@ -54,6 +56,10 @@ class Chunk(NamedTuple):
         private = self.private and self.private.of(at)
         return Chunk._make([*(read_only(each[at]) for each in arrays), self.rows.of(at), private])
 
+    def taking(self, steps: Integers) -> "Chunk":
+        private = self.private and replace(self.private, steps=steps)
+        return self._replace(steps=read_only(steps), private=private)
+
     @property
     def place(self) -> slice | Integers:
         """Where their state lies in the block's."""
@@ -76,17 +82,22 @@ class ClientBlock:
         rows: ClientRows | RowSource,
         state: Leaves | None = None,
     ) -> None:
-        self.runs, self.start, self.stop, self.rows = runs, start, stop, rows
+        self.runs, self.start, self.stop = runs, start, stop
         self.run = run = runs[0]
         """It stands for the stack in all that `stack_key` holds equal."""
+        self.rows: ClientRows | RowSource = (
+            poisoned(run, np.arange(start, stop), rows)
+            if isinstance(rows, ClientRows)
+            else lambda positions: poisoned(run, start + positions, rows(positions))
+        )
         self.strategy = run.build_strategy()
         self.trainer = run.model.trainer(*(each.plan for each in runs))
         self.state = self._first_state(run.first_weights)
         for ours, saved in zip(self.state, state or (), strict=state is not None):
             ours[:] = saved
         self._chunk_size = max(1, CHUNK_BYTES // (4 * run.model.size))
-        if isinstance(rows, ClientRows):
-            self._everyone = self._chunk(np.arange(len(rows.sizes)), rows)
+        if isinstance(self.rows, ClientRows):
+            self._everyone = self._chunk(np.arange(len(self.rows.sizes)), self.rows)
         self._all_chunks: list[Chunk] = []
 
     def _first_state(self, weights: Callable[[], Floats]) -> Leaves:
@@ -127,6 +138,15 @@ class ClientBlock:
 
     def chunks(self, request: StackRequest) -> Iterable[Chunk]:
         """The block's clients among those asked, a few at a time."""
+        chunks, schedule = self._asked(request), self.run.schedule
+        if not schedule.stragglers:
+            return chunks
+        return (
+            chunk.taking(schedule.steps_taken(request.round_number, chunk.ids, chunk.steps))
+            for chunk in chunks
+        )
+
+    def _asked(self, request: StackRequest) -> Iterable[Chunk]:
         if request.asked is None and self._all_chunks:
             return self._all_chunks
         positions, size, rows = self._positions(request.asked), self._chunk_size, self.rows
@@ -158,8 +178,16 @@ class ClientBlock:
             for leaf, own in zip(self.state, state, strict=True):
                 leaf[chunk.positions] = own
 
-    def personal_weights(self, weights: Floats) -> Floats:
-        return self.strategy.personal(weights, self.state, self.stop - self.start)
+    def personal_weights(self, weights: Floats, rounds_done: int | None = None) -> Floats:
+        """Each client's own model, by default after the last round."""
+        done = rounds_done or self.run.settings.rounds
+        return self.strategy.personal(weights, self.state, self.stop - self.start, done)
+
+    @cached_property
+    def scorer(self) -> Trainer:
+        """A trainer that sees each row once, without dropout, and does not move."""
+        still = replace(self.run.plan, optimizer="sgd", lr=0.0, dropout=0.0)
+        return self.run.model.trainer(replace(still, local_steps=1, batch_size=2**31))
 
 
 class Training:
@@ -170,7 +198,7 @@ class Training:
     ) -> None:
         self._block, self._chunk, self._counts, plan = block, chunk, counts, block.run.plan
         self._broadcast = request.broadcast
-        self.ids, self.sizes, self.steps = chunk.ids, chunk.sizes, chunk.steps
+        self.ids, self.sizes, self.steps = chunk.ids, chunk.sizes, plan.plain_steps(chunk.steps)
         self.round, self.lr = request.round_number, plan.lr
         self.optimizer, self.seed = plan.optimizer, plan.seed
         self._passes = 0
@@ -196,22 +224,38 @@ class Training:
             keys = tuple(derive_key(key, "pass", self._passes) for key in private.keys)
             private = replace(private, keys=keys)
         runs = chunk.runs if by_run else None
+        if decay := self._block.run.plan.weight_decay:
+            # The trainers pull towards the start, and the start's own decay is a constant.
+            constant = np.float32(decay) * (starts[chunk.runs] if by_run else starts)
+            shape = len(self.ids), starts.shape[-1]
+            linear = np.broadcast_to(constant, shape) if linear is None else linear + constant
+            pulls = np.full(len(self.ids), decay) if pulls is None else pulls + decay
         results = self._block.trainer.train(
-            starts, chunk.rows, self.ids, self.round, linear, private, pulls, lr, runs
+            starts, chunk.rows, self.ids, self.round, linear, private, pulls, lr, runs, chunk.steps
         )
         self._passes, self._losses = self._passes + 1, results.losses
         add_training(
-            self._counts, chunk.runs, self.sizes, results.losses, self.steps, results.seen,
+            self._counts, chunk.runs, self.sizes, results.losses, chunk.steps, results.seen,
             results.clipped,
         )  # fmt: skip
         return results.updates
 
     def losses(self) -> Doubles:
-        if self._chunk.private and Use.LOSSES not in self._block.run.traits.uses:
-            raise self._untried("reads the losses")
+        self._check_may_read_losses()
         if self._losses is None:
             raise ValueError("there are no losses until clients.train() has been called")
         return self._losses
+
+    def losses_at(self, weights: Floats) -> Doubles:
+        self._check_may_read_losses()
+        return self._block.scorer.train(weights, self._chunk.rows, self.ids, self.round).losses
+
+    def mean_steps(self) -> float:
+        return self._block.run.mean_steps
+
+    def _check_may_read_losses(self) -> None:
+        if self._chunk.private and Use.LOSSES not in self._block.run.traits.uses:
+            raise self._untried("reads the losses")
 
     def _untried(self, action: str) -> FedCVRError:
         return _untried(self._block, self.round, action)
@@ -236,7 +280,8 @@ class Sums:
         if not self._has_rule:
             add_updates(self._updates, self._magnitudes, chunk.runs, updates, chunk.factors)
         if self._reweighted is not None:
-            second = self._block.strategy.reweight(chunk.weights.astype(float), chunk.steps)
+            steps = self._block.run.plan.plain_steps(chunk.steps)
+            second = self._block.strategy.reweight(chunk.weights.astype(float), steps)
             factors = read_only(second / _unit_weight(self._block.run))
             add_updates(self._reweighted, np.zeros(1), chunk.runs, updates, factors)
         if sent.keys() != set(self._block.run.traits.sends):

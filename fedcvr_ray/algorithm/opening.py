@@ -29,7 +29,7 @@ def opening_run(run: Run) -> Run:
     assert run.opening is not None
     return replace(
         run,
-        settings=replace(run.settings, rounds=0, average_last=0.0, measure_snr=False),
+        settings=replace(run.settings, rounds=0, average_last=0.0, measure_snr=False, attack=None),
         model=DenseModel((1, 1), "prevalence"),
         strategy=StrategyChoice("the opening round", Strategy),
         traits=Traits(),

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fedcvr_ray.algorithm.attacks import as_sent
 from fedcvr_ray.algorithm.messages import Reply, Request, StackReply, StackRequest
 from fedcvr_ray.algorithm.opening import mean_label, opening_run
 from fedcvr_ray.algorithm.server import Diverged, RoundResult, Server, ServerState
@@ -27,7 +28,7 @@ def server_round(server: Server, state: ServerState) -> OpenRound:
     reply = yield Request(number, state.weights, cohort.clients, state.clip, broadcast)
 
     mean = server.aggregate(reply, cohort, number, state.clip)  # a release, or a strategy's rule
-    strategy_state = server.receive(reply, cohort, state.strategy_state)
+    strategy_state = server.receive(reply, cohort, number, state.strategy_state)
     step, strategy_state = server.step(mean, strategy_state)
     weights = (state.weights + step).astype(np.float32)
     return server.conclude(state, cohort, reply, mean, weights, strategy_state)
@@ -46,7 +47,7 @@ def client_round(block: "ClientBlock", request: StackRequest) -> StackReply:
             updates = training.train(request.weights, by_run=True)
         clips = request.clips[chunk.runs]
         clipped = mechanism.protect(updates, chunk.ids, chunk.sizes, request.round_number, clips)
-        sums.add(chunk, clients.sent, updates, clipped)
+        sums.add(chunk, clients.sent, as_sent(block.run, chunk.ids, updates), clipped)
         strategy.client_finish(clients, updates, state)
         block.keep_state(chunk, state)
     return sums.reply()

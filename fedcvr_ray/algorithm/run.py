@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from fedcvr_ray.arrays import Floats
+import numpy as np
+
+from fedcvr_ray.arrays import Doubles, Floats, Integers
 from fedcvr_ray.datasets.clients.layout import Layout
 from fedcvr_ray.privacy.guarantee import Guarantee
 from fedcvr_ray.privacy.mechanisms.base import Mechanism
@@ -53,5 +55,21 @@ class Run:
 
     @cached_property
     def averaged_rounds(self) -> int:
-        """How many of the last rounds' weights make up the model."""
-        return max(1, round(self.settings.average_last * self.settings.rounds))
+        return self.settings.averaged_rounds
+
+    def public_steps(self, round_number: int, clients: Integers) -> Doubles:
+        """These clients' local steps in a round, as far as the roster tells."""
+        taken = self.schedule.steps_taken(round_number, clients, self._roster_steps[clients])
+        return self.plan.plain_steps(taken).astype(np.float64)
+
+    @cached_property
+    def mean_steps(self) -> float:
+        """The weighted mean of all clients' local steps, by the roster and with no stragglers."""
+        weights = self.mechanism.weighting.of(self.layout.sizes)
+        return float(np.average(self.plan.plain_steps(self._roster_steps), weights=weights))
+
+    @cached_property
+    def _roster_steps(self) -> Integers:
+        sizes = self.layout.sizes
+        private = self.mechanism.private_steps(np.arange(len(sizes)), sizes)
+        return private.steps if private else self.plan.steps(sizes)

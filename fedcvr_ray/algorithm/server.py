@@ -80,20 +80,27 @@ class Server:
         totals = CohortTotals(clients, counts.weight, counts.squared_weight, clipped)
         return run.mechanism.release(reply.update * unit, totals, round_number, clip)
 
-    def receive(self, reply: Reply, cohort: Cohort, strategy_state: Any) -> Any:
-        run, counts = self.run, reply.counts
-        if "receive" not in self.strategy.hooks or not counts.clients:
+    def receive(self, reply: Reply, cohort: Cohort, round_number: int, strategy_state: Any) -> Any:
+        if "receive" not in self.strategy.hooks:
             return strategy_state
-        second = "reweight" in self.strategy.hooks
+        run, second, chance = self.run, "reweight" in self.strategy.hooks, 1.0
+        # A second sum or sent values give the real cohort away, and such a run has no ε.
+        if not (run.mechanism.shows_cohorts or second or run.traits.sends):
+            cohort, chance = Cohort(0, np.arange(run.layout.clients)), run.schedule.rate
+        if not len(cohort.clients):
+            return strategy_state
+        weights = chance * self._weights(cohort)
         replies = Replies(
-            weight=counts.weight,
+            weight=float(weights.sum()),
             total_weight=run.mechanism.weighting.total,
             client_lr=run.plan.lr,
             reweighted=np.multiply(reply.reweighted, SUM_UNIT * run.mechanism.expected_weight)
             if second
             else None,
-            weights=self._weights(cohort),
+            weights=weights,
             sent=self._sent(reply),
+            steps=run.public_steps(round_number, cohort.clients),
+            mean_steps=run.mean_steps,
         )
         return self.strategy.receive(replies, strategy_state)
 

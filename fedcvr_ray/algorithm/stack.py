@@ -19,6 +19,8 @@ _shared_settings = attrgetter(*(name for name in DECLARED if name not in FREE_SE
 
 def can_stack(run: Run) -> bool:
     """Whether its clients take the plain step, on the kernel and on stored rows."""
+    if run.settings.attack or run.settings.stragglers:  # Who they are differs between seeds.
+        return False
     plain = not (run.traits.uses or run.traits.bytes_down) and run.plan.loss_table is None
     return plain and not run.model.trains_in_torch and not run.settings.rows_per_client
 

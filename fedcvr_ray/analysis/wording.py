@@ -31,6 +31,7 @@ _STRATEGY_NAMES = {
     name.lower(): name
     for name in (
         "FedAvg", "FedAvgM", "FedProx", "SCAFFOLD", "FedAdam", "FedYogi", "FedAdagrad", "FedCVR",
+        "FedNova", "FedDyn", "qFedAvg", "MR-MTL", "Ditto",
     )
 }  # fmt: skip
 _DECIMALS = {"rounds_to_95": 1, "late_stability": 4} | dict.fromkeys(CALIBRATION, 2)

@@ -50,7 +50,7 @@ def canary_run(run: Run) -> Run:
     Its noise is added wherever the run's own is, which can depend on the run's strategy.
     """
     given, by_patient = run.settings, run.mechanism.by_patient
-    if run.strategy is None:
+    if run.strategy is None and not by_patient:
         raise InputError(
             f"{given.strategy} is a baseline and has no mechanism to audit. Leave strategy out."
         )

@@ -1,4 +1,4 @@
-"""Makes the run of a baseline. Clients, partitions and privacy play no part in one."""
+"""Makes the run of a baseline. Clients and partitions play no part in one."""
 
 import numpy as np
 

@@ -51,6 +51,8 @@ def baseline_record(run: Run, result: "BaselineResult | Failure", seconds: float
         return failed_record(run, result)
     totals = {"local_steps_total": result.local_steps_total, "train_seconds": seconds}
     tables = {"rounds": result.rounds} if result.rounds else {}
+    if tables and run.mechanism.by_patient:
+        tables["rounds"]["epsilon"] = run.guarantee.epsilon_by_round[: len(result.rounds["round"])]
     diverged = result.diverged_round
     outcome = result.evaluation if diverged is None else Diverged(diverged)
     return _record(run, outcome, totals, tables, result.weights)

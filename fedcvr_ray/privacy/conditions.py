@@ -14,9 +14,14 @@ REVIEWED = frozenset({
     "init", "local_epochs", "local_steps", "batch_size", "client_optimizer", "client_lr",
     "positive_weight", "server_lr", "beta1", "beta2", "tau", "mu", "seed", "split_seed",
     "holdout_by", "site_count", "row_share",
+    "q", "client_momentum", "weight_decay",
+    # A straggler is charged all its steps.
+    "stragglers",
     # Each mechanism judges these.
     "strategy", "resample", "weighting", "mechanism", "sigma", "epsilon", "epsilon_patient",
     "delta", "clip", "clip_without_noise", "sampling_rate", "honest_share", "bound",
+    "site_epsilon", "aggregator", "tolerated", "finetune_epochs", "attack", "attackers",
+    "attack_scale",
     # These only process what the mechanism has released.
     "average_last",
     # These concern results that no guarantee claims to cover.
@@ -88,7 +93,7 @@ def _moving_others(settings: Settings, data: DataFacts, by_patient: bool) -> Ite
             "the features are scaled by numbers that were computed from the rows",
             "Use a schema whose centres and scales are public constants",
         )
-    if not data.whole_sites and settings.partition in ("label", "feature"):
+    if not data.whole_sites and settings.partition in ("dirichlet", "label", "feature"):
         yield Breach(
             f"the {settings.partition} partition lets one patient's data move others between "
             "clients",

@@ -98,8 +98,8 @@ class Ledger:
                 )
                 for s, e in self.entries
             )
-            for knot in knots.tolist()
-        ]
+            for knot in knots[:-1].tolist()
+        ] + [self.epsilon(replace=False)]  # This includes any steps after the last round.
         rising = np.minimum.accumulate(values[::-1])[::-1]
         before = 0.0 if self.opening == math.inf else spent(self.opening, 1.0, 1, self.delta, False)
         return np.where(turns > 0, rising[np.searchsorted(knots, turns)], before)
@@ -128,6 +128,25 @@ def calibrate_each(
             f"nearest is {ledger.epsilon(replace):.4g}.\nAsk for a {other} value, or set sigma."
         )
     return sigmas, ledger
+
+
+def calibrate_clients(
+    epsilons: Doubles,
+    exposures: list[Exposure],
+    of_client: Integers,
+    delta: float,
+    replace: bool,
+    opening: float,
+) -> tuple[Doubles, Integers, Ledger]:
+    """`calibrate_each` with an ε for each client. Also gives each client's index into the σ."""
+    pairs, own = np.unique(np.c_[epsilons, of_client], axis=0, return_inverse=True)
+    sigmas, entries = np.empty(len(pairs)), []
+    for epsilon in np.unique(epsilons).tolist():
+        alike = pairs[:, 0] == epsilon
+        theirs = [exposures[int(place)] for place in pairs[alike, 1]]
+        sigmas[alike], ledger = calibrate_each(epsilon, theirs, delta, replace, opening)
+        entries += [*ledger.entries]
+    return sigmas, own, Ledger(tuple(entries), delta, opening)
 
 
 def _cover(group: Iterable[Exposure]) -> Exposure:

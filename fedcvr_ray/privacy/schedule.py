@@ -1,9 +1,11 @@
-"""Who takes part in a round, with what weight, and how a client samples its patients."""
+"""Who takes part in a round, who straggles or attacks, and how clients are weighted and sample."""
 
 from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedcvr_ray.arrays import Doubles, Integers
 from fedcvr_ray.settings import Settings
@@ -26,6 +28,11 @@ class Schedule:
     rounds: int
     dropout: float = 0.0
     """The chance that a client who is asked does not answer."""
+    stragglers: float = 0.0
+    """The chance that a client finishes only some of its steps."""
+    attackers: int = 0
+    seed: int = 0
+    """Who straggles and who attacks follow from it, and are no secret."""
 
     @property
     def expected_cohort(self) -> float:
@@ -47,6 +54,21 @@ class Schedule:
         size = random.binomial(self.clients, self.rate)
         return np.sort(random.choice(self.clients, size, replace=False, shuffle=False))
 
+    def steps_taken(self, round_number: int, clients: Integers, steps: Integers) -> Integers:
+        """A straggler takes from one step to all but one, each number with the same chance.
+
+        Each client has its own draw, so that one's presence changes nobody else's update.
+        """
+        if not self.stragglers:
+            return steps
+        done = _uniforms(self.seed, round_number, self.clients)[clients] / self.stragglers
+        return np.where(done < 1, 1 + done * (steps - 1), steps).astype(np.int64)
+
+    @cached_property
+    def is_attacker(self) -> NDArray[np.bool_]:
+        """For each client. With one seed, more attackers include the fewer."""
+        return stream(self.seed, "attackers").permutation(self.clients) < self.attackers
+
     def turns(self) -> tuple[Integers, Integers]:
         """Each client's number of rounds, and the most that any has joined by each round."""
         if self.rate == 1:
@@ -58,6 +80,11 @@ class Schedule:
             counts[cohort] += 1
             most[index] = counts[cohort].max(initial=0)
         return counts, np.maximum.accumulate(most)
+
+
+@lru_cache(maxsize=4)
+def _uniforms(seed: int, round_number: int, clients: int) -> Doubles:
+    return stream(seed, "stragglers", round_number).random(clients)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ import numpy as np
 
 from fedcvr_ray.privacy.mechanisms import MECHANISMS
 from fedcvr_ray.rounding import format_delta, format_epsilon
-from fedcvr_ray.settings import is_baseline
 
 _ROSTER = (
     "Who is a patient at which site is taken to be public, and decides all sizes, rates and "
@@ -29,7 +28,7 @@ _OUTSIDE = (
 def methods_paragraph(given: Mapping[str, Any]) -> str:
     """`given` is a row of the runs table."""
     row = {name: value for name, value in given.items() if _is_known(value)}
-    noised = row.get("sigma") and not is_baseline(row["strategy"])
+    noised = row.get("sigma") and "mechanism" in row  # A baseline without noise has none.
     sentences = [_training(row)] if noised else []
     if math.isinf(row.get("epsilon", math.inf)):
         sentences += [
@@ -47,21 +46,31 @@ def _is_known(value: Any) -> bool:
 
 
 def _training(row: Mapping[str, Any]) -> str:
-    cohort = row.get("clients_per_round")
-    rate = min(1.0, cohort / row["clients"]) if cohort else row.get("participation", 1.0)
-    who = "all taking part" if rate == 1 else f"each asked with probability {rate:.4g} (Poisson)"
-    opening = f"{row['clients']:,.0f} clients trained for {row['rounds']:,.0f} rounds, {who}."
     if row.get("adaptive_clip") or not isinstance(row.get("clip"), Real):
         bound = "a privately tracked median norm C (Andrew et al. 2021), whose cost ε includes"
     else:
         bound = f"L2 norm C = {row['clip']:g}"
     noise = f"Gaussian noise of deviation σC (σ = {row['sigma']:.5g})"
-    sentences = [opening, MECHANISMS[row["mechanism"]].describe(row, bound, noise)]
+    sentences = [_who_trained(row), MECHANISMS[row["mechanism"]].describe(row, bound, noise)]
     if row.get("bound") == "inputs":
         sentences.append("Before clipping, rows were weighted down by the norm of their inputs.")
     if share := row.get("average_last"):
         sentences.append(f"The model is the mean of the last {share:.0%} of the rounds' weights.")
+    if epochs := row.get("finetune_epochs"):
+        sentences.append(f"Each site then fine-tuned the model (epochs: {epochs:,.0f}).")
     return " ".join(sentences)
+
+
+def _who_trained(row: Mapping[str, Any]) -> str:
+    rounds = f"for {row['rounds']:,.0f} rounds"
+    if row["strategy"] == "site-only":
+        return f"Each site trained alone {rounds}, as a client with no server."
+    if row["strategy"] == "pooled":
+        return f"One trusted client held all sites' rows, and trained {rounds}."
+    cohort = row.get("clients_per_round")
+    rate = min(1.0, cohort / row["clients"]) if cohort else row.get("participation", 1.0)
+    who = "all taking part" if rate == 1 else f"each asked with probability {rate:.4g} (Poisson)"
+    return f"{row['clients']:,.0f} clients trained {rounds}, {who}."
 
 
 def _guarantee(row: Mapping[str, Any]) -> str:
@@ -69,13 +78,14 @@ def _guarantee(row: Mapping[str, Any]) -> str:
     sentences = [
         f"The weights are (ε = {format_epsilon(row['epsilon'])}, δ = {format_delta(row['delta'])})-"
         f"differentially private for {mechanism.neighbours}.",
-        row["privacy_note"]
+        ""
         if math.isinf(row["epsilon_patient"])
         else "When one patient's rows are replaced by others, "
         f"ε = {format_epsilon(row['epsilon_patient'])} at the same δ.",
+        row.get("privacy_note", ""),
         # A run of format 1 has no such column, and its split read the labels.
         _NOMINAL if row.get("benchmark_data", True) else _ROSTER,
     ]
     if not mechanism.by_patient:
         sentences.append("Where an institution is divided into clients, ε is one client's.")
-    return " ".join(sentences)
+    return " ".join(filter(None, sentences))

@@ -13,7 +13,11 @@ if TYPE_CHECKING:
 
 
 class Replies(NamedTuple):
-    """What reached the server in a round, beside the mean update."""
+    """What reached the server in a round, beside the mean update.
+
+    `central` tells nobody who answered, so there it describes the expected cohort: all clients,
+    each with its weight times the chance of being asked.
+    """
 
     weight: float
     """The summed weight of the clients that answered."""
@@ -26,6 +30,10 @@ class Replies(NamedTuple):
     """The weight of each client that answered."""
     sent: Mapping[str, Any]
     """What `Clients.send` was given, with a row for each client that answered."""
+    steps: Doubles
+    """Each one's `Clients.steps`, as far as the roster tells, so that they are public."""
+    mean_steps: float
+    """As `Clients.mean_steps`."""
 
 
 class Strategy:
@@ -37,6 +45,8 @@ class Strategy:
 
     run_defaults: ClassVar[Mapping[str, Any]] = {}
     """Other settings' defaults that suit this strategy, such as `client_lr`."""
+    needs_mean: ClassVar[bool] = False
+    """Whether it is wrong with any update but the mean, so that `aggregator` is refused."""
 
     def init(self, weights: Doubles) -> Any:
         """The server's first state: arrays and numbers, in any tuples, lists and dicts."""

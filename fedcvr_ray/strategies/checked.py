@@ -20,8 +20,13 @@ class CheckedStrategy:
     """See `Strategy` for the hooks. Here the clients' state is a flat list of arrays."""
 
     def __init__(
-        self, instance: Any, label: str, user_errors: Callable[[], AbstractContextManager[None]]
+        self,
+        instance: Any,
+        label: str,
+        user_errors: Callable[[], AbstractContextManager[None]],
+        rule: Callable[[Floats], Doubles] | None = None,
     ) -> None:
+        """`rule` takes the place of the mean, as if the strategy had it for its `aggregate`."""
         self.instance, self.label, self._user_errors = instance, label, user_errors
         self.hooks = overridden(instance)
         self._calls = {
@@ -30,6 +35,9 @@ class CheckedStrategy:
             else partial(getattr(Strategy, name), instance)
             for name in HOOKS
         }
+        if rule is not None:
+            self.hooks |= {"aggregate"}
+            self._calls["aggregate"] = lambda updates, _: rule(updates)
         self._one_client: Any = None
 
     def fingerprint(self) -> str:
@@ -100,7 +108,8 @@ class CheckedStrategy:
             )
         return answer[0], answer[1]
 
-    def personal(self, weights: Floats, state: Leaves, count: int) -> Floats:
+    def personal(self, weights: Floats, state: Leaves, count: int, done: int) -> Floats:
+        """The models of so many clients, after `done` rounds."""
         answer = self.call("personal", read_only(weights), self._as_given(state))
         if _shape(answer) != (count, len(weights)):
             raise self._wrong("personal", f"weights of shape {count, len(weights)}", answer)

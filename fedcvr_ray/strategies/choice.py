@@ -3,12 +3,16 @@
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from fedcvr_ray.arrays import Doubles, Floats
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.settings import DECLARED, STRATEGY_SETTINGS, Settings
+from fedcvr_ray.strategies import aggregators
+from fedcvr_ray.strategies.averaged import AveragedStrategy
+from fedcvr_ray.strategies.base import overridden
 from fedcvr_ray.strategies.checked import CheckedStrategy
 from fedcvr_ray.strategies.members import check_members
 from fedcvr_ray.strategies.rates import rate_rule
@@ -21,6 +25,19 @@ class StrategyChoice:
     label: str
     source: UserCode | Callable[..., Any]
     """A user's code, or a class of the package's own."""
+    rule: Callable[[Floats], Doubles] | None = None
+    """What the setting `aggregator` puts in the place of the mean."""
+
+    def with_aggregator(self, settings: Settings) -> "StrategyChoice":
+        if settings.aggregator == "mean":
+            return self
+        built = self.build(settings)
+        if built.hooks & {"aggregate", "reweight"} or getattr(built.instance, "needs_mean", False):
+            raise InputError(
+                f"{self.label} combines the updates in a way of its own, so it cannot take "
+                f"aggregator = {settings.aggregator}. Give it an [[arm]] with aggregator = mean."
+            )
+        return replace(self, rule=aggregators.rule(settings))
 
     def _factory(self) -> Any:
         return self.source.load() if isinstance(self.source, UserCode) else self.source
@@ -66,7 +83,10 @@ class StrategyChoice:
         """The server and each group of clients get an instance of their own."""
         with self._user_errors():
             instance = self._factory()(**self.values(settings))
-        return CheckedStrategy(instance, self.label, self._user_errors)
+        parts, end = (instance, self.label, self._user_errors, self.rule), settings.rounds + 1
+        if settings.averaged_rounds > 1 and "personal" in overridden(instance):
+            return AveragedStrategy(*parts, window=range(end - settings.averaged_rounds, end))
+        return CheckedStrategy(*parts)
 
     def inspect(
         self, settings: Settings, size: int, trainable: int, cohort: int

@@ -15,7 +15,7 @@ class LocalTraining(Protocol):
 
     ids: Integers
     sizes: Integers
-    steps: Integers
+    steps: NDArray[Any]
     round: int
     lr: float
     optimizer: str
@@ -27,6 +27,10 @@ class LocalTraining(Protocol):
 
     def losses(self) -> Doubles: ...
 
+    def losses_at(self, weights: Floats) -> Doubles: ...
+
+    def mean_steps(self) -> float: ...
+
 
 class Clients:
     """Some of a round's clients. Which ones share a call varies, so treat each row by itself."""
@@ -37,7 +41,10 @@ class Clients:
         self.sizes = training.sizes
         """Each client's training patients."""
         self.steps = training.steps
-        """The local steps that each takes in one call of `train`."""
+        """The local steps that each takes in one call of `train`.
+
+        With momentum, this is the number of plain steps that go as far.
+        """
         self.round = training.round
         self.lr, self.optimizer = training.lr, training.optimizer
         self.broadcast = mapped(read_only, broadcast)
@@ -79,6 +86,15 @@ class Clients:
     def losses(self) -> Doubles:
         """Each client's mean loss during the last call of `train`. It carries no noise."""
         return self._training.losses()
+
+    def losses_at(self, weights: ArrayLike) -> Doubles:
+        """Each client's mean loss over all its rows at these weights. It carries no noise."""
+        return self._training.losses_at(self._vectors("weights", weights))
+
+    @property
+    def mean_steps(self) -> float:
+        """The weighted mean of all clients' `steps` when none straggles. It is public."""
+        return self._training.mean_steps()
 
     def send(self, **values: ArrayLike) -> None:
         """Sends further values to the server. They pass no mechanism, so the run has no ε."""

@@ -57,7 +57,7 @@ def check_members(
             name in read
             or name in hooks
             or name.startswith(("__", "_abc"))
-            or name == "run_defaults"
+            or name in Strategy.__annotations__
         ):
             continue
         if callable(value) or isinstance(value, staticmethod | classmethod | property):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from fedcvr_ray.strategies.base import Strategy
-from fedcvr_ray.strategies.recipes import FedAdagrad, FedAdam, FedAvg, FedAvgM, FedCVR
+from fedcvr_ray.strategies.recipes import FedAdagrad, FedAdam, FedAvg, FedAvgM, FedCVR, Personal
 
 
 class RateFacts(NamedTuple):
@@ -18,6 +18,8 @@ class RateFacts(NamedTuple):
     """Its deviation in each coordinate of the mean update."""
     stable: float
     """The rate at which plain steps still converge."""
+    pull: float
+    """How far `mu` moves a client towards the global weights in a round, as a share of the way."""
 
     @property
     def stride(self) -> float:
@@ -31,6 +33,7 @@ class RateFacts(NamedTuple):
 
 RATE_RULES: dict[type[Strategy], Callable[[RateFacts], float]] = {
     FedAvg: lambda run: run.plain(1, 2.5),
+    Personal: lambda run: min(run.plain(1, 2.5), max(1, 1 / run.pull) if run.pull else math.inf),
     FedAvgM: lambda run: run.plain(0.15, 0.25),
     FedAdagrad: lambda run: 1.1 * run.stride * math.sqrt(run.rounds),
     FedAdam: lambda run: 1.6 * run.stride,

@@ -90,6 +90,142 @@ class Scaffold(FedAvg):
 
 
 @dataclass(frozen=True)
+class FedNova(FedAvg):
+    """FedAvg in which a client counts no more for taking more steps (Wang et al., 2020).
+
+    Each update is scaled to the mean number of steps before it is protected. The server then scales
+    their mean to the steps of those who answered, which it knows from the roster.
+    """
+
+    run_defaults: ClassVar[Mapping[str, Any]] = {"client_optimizer": "sgd", "client_lr": 0.01}
+
+    def init(self, weights: Doubles) -> float:
+        return 1.0
+
+    def client_step(self, clients: Clients, weights: Floats, state: Any) -> tuple[Floats, Any]:
+        updates = clients.train(weights)
+        updates *= (clients.mean_steps / clients.steps).astype(np.float32)[:, None]
+        return updates, state
+
+    def receive(self, replies: Replies, state: float) -> float:
+        return float(np.average(replies.steps, weights=replies.weights)) / replies.mean_steps
+
+    def step(self, update: Doubles, state: float) -> tuple[Doubles, float]:
+        return self.server_lr * state * update, state
+
+
+@dataclass(frozen=True)
+class QFedAvg(FedAvg):
+    """Clients count by their loss to the power `q`, so that they fare more alike (Li et al., 2020).
+
+    The step is shortened by an estimate of how sharply that objective curves.
+    """
+
+    run_defaults: ClassVar[Mapping[str, Any]] = {"client_optimizer": "sgd", "client_lr": 0.01}
+    q: float = 1.0
+
+    def client_step(self, clients: Clients, weights: Floats, state: Any) -> tuple[Floats, Any]:
+        updates, loss = clients.train(weights), clients.losses_at(weights) + 1e-10
+        squares = np.square(updates).sum(axis=1)
+        clients.send(loss=loss, damping=1 + self.q * squares / (clients.lr * loss))
+        return updates, state
+
+    def aggregate(self, updates: Floats, weights: Doubles, **sent: Any) -> Any:
+        shares = weights * (sent["loss"] / sent["loss"].max()) ** self.q
+        return np.einsum("k,ki", shares, updates) / (shares * sent["damping"]).sum()
+
+
+class Drift(NamedTuple):
+    total: Doubles
+    """The weighted mean, over all clients, of the sum of each one's updates so far."""
+    share: float
+    """The weight of those who answered in this round, over that of all."""
+
+
+@dataclass(frozen=True)
+class FedDyn(FedAvg):
+    """A penalty for each client that moves its minimum to the common one (Acar et al., 2021).
+
+    A client's state is the sum of its updates as they were sent, which spends no privacy.
+    """
+
+    run_defaults: ClassVar[Mapping[str, Any]] = {"client_optimizer": "sgd", "client_lr": 0.1}
+    needs_mean: ClassVar[bool] = True
+    server_lr: float = 1.0  # The drift acts as momentum, so FedAvg's private rate is too high.
+    mu: float = 0.1
+
+    def init(self, weights: Doubles) -> Drift:
+        return Drift(np.zeros_like(weights), 0.0)
+
+    def client_init(self, weights: Floats) -> Floats:
+        return np.zeros_like(weights)
+
+    def client_step(self, clients: Clients, weights: Floats, state: Floats) -> tuple[Floats, Any]:
+        return clients.train(weights, pull=self.mu, linear=self.mu * state), state
+
+    def client_finish(self, clients: Clients, updates: Floats, state: Floats) -> Floats:
+        state += updates
+        return state
+
+    def receive(self, replies: Replies, state: Drift) -> Drift:
+        return state._replace(share=replies.weight / replies.total_weight)
+
+    def step(self, update: Doubles, state: Drift) -> tuple[Doubles, Drift]:
+        if not state.share:  # Nobody answered.
+            return update, state
+        total = state.total + state.share * update
+        return self.server_lr * (update + total), Drift(total, 0.0)
+
+
+@dataclass(frozen=True)
+class Personal(FedAvg):
+    """Each client keeps a model of its own, which `mu` pulls towards the global weights.
+
+    That model moves by `server_lr` times its update, as the global one does. The papers have 1.
+    """
+
+    mu: float = 1.0
+
+    def client_init(self, weights: Floats) -> Floats:
+        return weights
+
+    def personal(self, weights: Floats, state: Floats) -> Floats:
+        return state
+
+
+@dataclass(frozen=True)
+class Ditto(Personal):
+    """FedAvg, and a second pass in which each client trains its own model (Li et al., 2021)."""
+
+    def client_step(self, clients: Clients, weights: Floats, state: Floats) -> tuple[Floats, Any]:
+        updates = clients.train(weights)
+        state += self.server_lr * clients.train(state, pull=self.mu, anchor=weights)
+        return updates, state
+
+
+@dataclass(frozen=True)
+class MRMTL(Personal):
+    """Clients train only their own models, whose mean is the global one (Liu et al., 2022)."""
+
+    needs_mean: ClassVar[bool] = True
+
+    def init(self, weights: Doubles) -> float:
+        return 0.0
+
+    def client_step(self, clients: Clients, weights: Floats, state: Floats) -> tuple[Floats, Any]:
+        updates = clients.train(state, pull=self.mu, anchor=weights)
+        state += self.server_lr * updates
+        return updates, state
+
+    def receive(self, replies: Replies, state: float) -> float:
+        """The share of the mean that moves: the others' models stay as they were."""
+        return replies.weight / replies.total_weight
+
+    def step(self, update: Doubles, state: float) -> tuple[Doubles, float]:
+        return self.server_lr * state * update, state
+
+
+@dataclass(frozen=True)
 class FedAvgM(Strategy):
     """Heavy-ball momentum on the server (Hsu et al., 2019)."""
 
@@ -171,13 +307,25 @@ BUILT_IN: dict[str, type[Strategy]] = {
     "fedyogi": FedYogi,
     "fedadagrad": FedAdagrad,
     "fedcvr": FedCVR,
+    "fednova": FedNova,
+    "feddyn": FedDyn,
+    "qfedavg": QFedAvg,
+    "mr-mtl": MRMTL,
+    "ditto": Ditto,
 }
 
 
-def equals_fedavg(strategy: str, *, one_step: bool, plain_mean_of_all: bool) -> bool:
+def equals_fedavg(
+    strategy: str, *, one_step: bool, equal_steps: bool, plain_mean_of_all: bool
+) -> bool:
     """Whether a built-in strategy only repeats FedAvg's run.
 
     FedProx's term is zero at a client's first step. After one step each, SCAFFOLD's corrections
-    cancel in the mean, if every client answers and no update is clipped.
+    cancel in the mean, if every client answers and no update is clipped. FedNova scales nothing if
+    all clients take the same number of steps.
     """
-    return one_step and (strategy == "fedprox" or (strategy == "scaffold" and plain_mean_of_all))
+    return {
+        "fedprox": one_step,
+        "scaffold": one_step and plain_mean_of_all,
+        "fednova": equal_steps,
+    }.get(strategy, False)

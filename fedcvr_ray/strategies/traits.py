@@ -35,7 +35,7 @@ class Use(Enum):
     SECOND_SUM = "takes a second sum of the updates"
     SENT_VALUES = "sends values to the server beside its update, outside the mechanism"
     PERSONAL = "keeps personal models"
-    COHORT = "has a receive hook, which sees who answered"
+    COHORT = "has a receive hook"
 
 
 _USE_OF_HOOK = {
@@ -88,6 +88,12 @@ class _MadeUpTraining:
         self.read_losses = True
         return 0.3 + 0.1 * self.ids
 
+    def losses_at(self, weights: Floats) -> Doubles:
+        return self.losses()
+
+    def mean_steps(self) -> float:
+        return 4.0
+
 
 @np.errstate(all="ignore")  # Rates that overflow are for the run to report.
 def try_out(
@@ -132,12 +138,13 @@ def try_out(
         if "reweight" in hooks:
             reweighted = together[1][each] @ updates
         update = at_server.aggregate(updates, shares, sent)
-        replies = Replies(total, total, settings.client_lr, reweighted, shares, sent)
+        steps = training.steps[each].astype(float), training.mean_steps()
+        replies = Replies(total, total, settings.client_lr, reweighted, shares, sent, *steps)
         step, state = at_server.step(update[:trainable], at_server.receive(replies, state))
         weights = weights + np.append(step, update[trainable:]).astype(np.float32)
 
     if "personal" in hooks:
-        at_clients.personal(weights, client_state, count)
+        at_clients.personal(weights, client_state, count, _ROUNDS)
     if sent and not hooks & {"aggregate", "receive"}:
         raise InputError(
             f"{at_server.label} sends {', '.join(sent)}, but nothing reads it at the server. "

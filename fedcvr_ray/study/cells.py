@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import product
@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.settings import Settings, declared_with, is_baseline
 from fedcvr_ray.study.defaults import GRID_FACTORS
+from fedcvr_ray.study.ranges import draw
 from fedcvr_ray.study.resolver import resolve, unused_settings
 from fedcvr_ray.study.study import GRID, Level, Study
 from fedcvr_ray.study.values import checked
@@ -83,7 +84,8 @@ def expand(study: Study, data: Data) -> Expansion:
                     folds = list(data.folds(resolve(given | {"holdout": "each"}, study.sources)))
                 for fold in folds:
                     _add(cells, level, _replicate(given | {"holdout": fold}, level, study, data))
-            _check_equal_effort([cell for cell in cells.values() if cell.arm == level.name])
+            own = [cell for cell in cells.values() if cell.arm == level.name]
+            _check_equal_effort(own, level.candidates)
     runs = sum(len(each.candidates) for cell in cells.values() for each in cell.replicates.values())
     _check_size(runs, study.top.place)
     return Expansion(_axes(levels, list(cells.values())), list(cells.values()))
@@ -91,7 +93,8 @@ def expand(study: Study, data: Data) -> Expansion:
 
 def _most_runs(level: Level) -> int:
     grids = [GRID_FACTORS if each == GRID else each for each in (level.search or {}).values()]
-    return math.prod(map(len, [*level.values.values(), *grids]))
+    tries = level.candidates if grids and level.candidates else math.prod(map(len, grids))
+    return tries * math.prod(map(len, level.values.values()))
 
 
 def _check_size(runs: int, place: str) -> None:
@@ -106,13 +109,17 @@ def _replicate(given: Mapping[str, Any], level: Level, study: Study, data: Data)
     plain = resolve(given, study.sources)
     if not level.search:
         return Replicate([plain], [])
-    grids = {
+    grids: dict[str, Any] = {
         name: _built_in_grid(name, data.completed(plain)) if values == GRID else values
         for name, values in level.search.items()
     }
+    points: Iterable[Sequence[Any]] = product(*grids.values())
+    if count := level.candidates:
+        columns = (draw(name, among, count, plain.seed) for name, among in grids.items())
+        points = zip(*columns, strict=True)
     resolved = [
         resolve({**given, **dict(zip(grids, point, strict=True))}, study.sources)
-        for point in product(*grids.values())
+        for point in points
     ]
     candidates = list({repr(settings): settings for settings in resolved}.values())
     flat = [settings.flat() for settings in candidates]
@@ -132,7 +139,8 @@ def _built_in_grid(name: str, settings: Settings) -> list[Any]:
 def _add(cells: dict[str, Cell], level: Level, replicate: Replicate) -> None:
     settings = replicate.candidates[0]
     values = settings.flat()
-    unused = unused_settings(values) | ({"sigma"} if is_baseline(settings.strategy) else set())
+    unused = unused_settings(values)
+    unused |= {"sigma"} if "mechanism" in unused else set()  # A baseline without noise.
     shared = values | dict.fromkeys([*unused, *replicate.searched, *REPLICATE_SETTINGS])
     # Folds are replicates of each other, but not of a run that holds no site out.
     shared["holdout"] = "none" if settings.holdout is None else "a site"
@@ -142,18 +150,20 @@ def _add(cells: dict[str, Cell], level: Level, replicate: Replicate) -> None:
     cell.replicates.setdefault(tuple(values[name] for name in REPLICATE_SETTINGS), replicate)
 
 
-def _check_equal_effort(cells: Sequence[Cell]) -> None:
-    """Strategies that are compared must have had as many tries."""
+def _check_equal_effort(cells: Sequence[Cell], drawn: int | None) -> None:
+    """Strategies that are compared must have had as many tries, though some draws may coincide."""
     tries: dict[str, int] = {}
     for cell in cells:
         if not is_baseline(strategy := cell.asked["strategy"]):
             count = len(next(iter(cell.replicates.values())).candidates)
+            count = drawn if drawn and count > 1 else count
             tries[strategy] = max(count, tries.get(strategy, 0))
     if len(set(tries.values())) > 1:
         counts = ", ".join(f"{strategy} {count}" for strategy, count in tries.items())
         raise InputError(
             f"[search] gives the strategies unequal numbers of candidates ({counts}), which is no "
-            "fair comparison. Search settings that all of them have, or use [arm.search]."
+            "fair comparison. Search settings that all of them have, draw the same number for "
+            "each with candidates = 20, or use [arm.search]."
         )
 
 

@@ -106,9 +106,9 @@ class StudyPlan:
     def warnings(self) -> list[str]:
         """What the user should hear before the runs are made."""
         repeats = [
-            f"{slot.final.asked.strategy} with one local step a round is the same as "
+            f"{slot.final.asked.strategy} with {_local_steps(slot)} is the same as "
             f"{slot.final.settings.strategy}, so their run is made and counted once. "
-            "Raise local_steps to tell them apart."
+            "Give several local_epochs to tell them apart."
             for slot in self.slots
             if slot.final.asked != slot.final.settings
         ]
@@ -159,6 +159,11 @@ class StudyPlan:
         # A choice among fewer candidates would be unfair, so the failed one stands for the run.
         failed = (each.run_id for each in slot.trials if self.store.has_failed(each.run_id))
         return next((Entry(run_id, labels, group) for run_id in failed), None)
+
+
+def _local_steps(slot: Slot) -> str:
+    one = (slot.final.asked.local_steps or slot.final.asked.local_epochs) == 1
+    return "one local step a round" if one else "as many local steps at each client"
 
 
 def _asked(slot: Slot, name: str, planner: Planner) -> object:

@@ -8,13 +8,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.datasets import members
+from fedcvr_ray.arrays import Doubles, Integers
 from fedcvr_ray.datasets.clients.layout import Layout, plan_layout
 from fedcvr_ray.datasets.loading import load_dataset
 from fedcvr_ray.datasets.reading.named import NO_COLUMNS, Named
 from fedcvr_ray.datasets.sites import Dataset
-from fedcvr_ray.errors import InputError
+from fedcvr_ray.errors import InputError, suggestion
 from fedcvr_ray.privacy.conditions import DataFacts
 from fedcvr_ray.privacy.mechanisms.base import INPUT_BOUND, Mechanism, Private
 from fedcvr_ray.privacy.planning import (
@@ -25,11 +28,14 @@ from fedcvr_ray.privacy.planning import (
     update_noise,
 )
 from fedcvr_ray.settings import Settings, score_column
+from fedcvr_ray.privacy.site_budgets import site_budgets
+from fedcvr_ray.strategies.aggregators import MOST_FOR_KRUM
+from fedcvr_ray.strategies.choice import StrategyChoice
 from fedcvr_ray.strategies.rates import RateFacts, rate_rule
 from fedcvr_ray.strategies.recipes import equals_fedavg
 from fedcvr_ray.strategies.traits import Traits, Use
 from fedcvr_ray.streams import derive_key
-from fedcvr_ray.study.resolver import unused_settings
+from fedcvr_ray.study.resolver import LONE_LEARNER, unused_settings
 from fedcvr_ray.study.sources import Sources
 from fedcvr_ray.study.trained import model_name
 from fedcvr_ray.tasks.base import Task
@@ -126,10 +132,15 @@ class Planner:
     def _completed(self, settings: Settings, layout: Layout) -> Settings:
         settings = replace(settings, clients=layout.clients)
         strategy, kind = self.sources.strategy(settings.strategy), mechanism_class(settings)
+        if strategy is None and kind.by_patient:
+            strategy = LONE_LEARNER
         by_rule = strategy is not None and settings.server_lr is None and strategy.has_rate_rule
         if settings.clip != "auto" and not by_rule:
             return settings
-        sizes, inputs = layout.sizes, len(self.dataset(settings).feature_names) + 1
+        (sizes, targets), patients = self._learners(settings, layout), layout.site_patients.sum()
+        if strategy is LONE_LEARNER:  # One rate serves all, so it is that of an average learner.
+            sizes = sizes.mean(keepdims=True).astype(np.int64)
+        inputs = len(self.dataset(settings).feature_names) + 1
         steps = float(LocalPlan.from_settings(settings).steps(sizes.max()))
         if settings.clip == "auto" and issubclass(kind, Private):
             settings = replace(settings, clip=_rounded(kind.auto_clip(settings, sizes, steps)))
@@ -140,8 +151,9 @@ class Planner:
             if settings.bound == "inputs":
                 norm = min(norm, float(settings.clip or 0) if kind.by_patient else INPUT_BOUND)
             stable = 4 / (norm * settings.client_lr * steps) / (1 if weights == inputs else 2)
-            noise = update_noise(settings, sizes, int(layout.site_patients.sum()))
-            facts = RateFacts(settings.rounds, inputs, weights, noise, stable)
+            noise = update_noise(settings, sizes, int(patients), targets)
+            pull = (settings.mu or 0) * settings.client_lr * steps
+            facts = RateFacts(settings.rounds, inputs, weights, noise, stable, pull)
             settings = replace(settings, server_lr=_rounded(rule(facts)))
         return settings
 
@@ -155,8 +167,9 @@ class Planner:
             patient_at_two_sites=any(site.also_elsewhere is not None for site in dataset.sites),
             repeating_identifier=dataset.repeating_identifier,
         )
+        (sizes, targets), patients = self._learners(settings, layout), layout.site_patients.sum()
         mechanism, guarantee, opening = plan_privacy(
-            settings, layout.sizes, key, layout.seed, facts, traits, int(layout.site_patients.sum())
+            settings, sizes, key, layout.seed, facts, traits, int(patients), targets
         )
         _check_pairing(settings, traits, mechanism, facts)
         model = self._model(settings)
@@ -169,7 +182,7 @@ class Planner:
             layout=layout,
             task=TASK,
             model=self._once((model, layout.seed), lambda: model.prepared_for(layout.seed)),
-            strategy=self.sources.strategy(settings.strategy),
+            strategy=self._strategy(settings),
             traits=traits,
             plan=replace(self._local_plan(settings), seed=layout.seed),
             mechanism=mechanism,
@@ -184,6 +197,30 @@ class Planner:
     def final_model(self, settings: Settings) -> Model:
         """The model that the run's stored weights belong to."""
         return self._model(replace(settings, model=model_name(settings)))
+    def _learners(self, settings: Settings, layout: Layout) -> tuple[Integers, Doubles | None]:
+        """The patients of each client that trains, and its own ε if some sites have one."""
+        targets = self._targets(settings, layout)
+        if settings.strategy != "pooled":
+            return layout.sizes, targets
+        # Pooled rows share one noise, which must meet the strictest site's ε.
+        return layout.sizes.sum(keepdims=True), None if targets is None else targets.min()[None]
+
+    def _targets(self, settings: Settings, layout: Layout) -> Doubles | None:
+        """Each client's ε, if some sites have their own."""
+        target = settings.epsilon or settings.epsilon_patient
+        if not (settings.site_epsilon and target):
+            return None
+        budgets = site_budgets(settings.site_epsilon)
+        names = [site.name for site in self.dataset(settings).sites]
+        if unknown := sorted(budgets.keys() - set(names)):
+            hint = suggestion(unknown[0], names) or f" Sites have names such as {names[0]}."
+            raise InputError(f"site_epsilon names {unknown[0]!r}, which is not a site.{hint}")
+        by_site = [budgets.get(site, target) for site in layout.sites]
+        return np.repeat(by_site, np.diff(layout.bounds))
+
+    def _strategy(self, settings: Settings) -> StrategyChoice | None:
+        strategy = self.sources.strategy(settings.strategy)
+        return strategy and strategy.with_aggregator(settings)
 
     def _strategy_digest(self, settings: Settings, layout: Layout) -> str:
         """A user's code may read other files, so what it does counts as well as its text."""
@@ -213,13 +250,19 @@ class Planner:
         return model
 
     def _traits(self, settings: Settings, layout: Layout) -> Traits:
-        if (strategy := self.sources.strategy(settings.strategy)) is None:
+        if (strategy := self._strategy(settings)) is None:
             return Traits()
         model, cohort = self._model(settings), participation(settings, layout.clients)
         shape = model.size, model.trainable, math.ceil(cohort * layout.clients)
         training = settings.client_optimizer, settings.client_lr
+        rule = settings.aggregator, settings.tolerated
+        if settings.aggregator == "krum" and shape[2] > MOST_FOR_KRUM:
+            raise InputError(
+                f"aggregator = krum compares every two updates, and a round has {shape[2]:,}. Set "
+                f"clients_per_round to at most {MOST_FOR_KRUM:,}, or use median or trimmed-mean."
+            )
         traits, warnings = self._once(
-            ("traits", strategy.label, *strategy.values(settings).items(), training, shape),
+            ("traits", strategy.label, *strategy.values(settings).items(), training, rule, shape),
             lambda: strategy.inspect(settings, *shape),
         )
         self.warnings += [line for line in warnings if line not in self.warnings]
@@ -272,11 +315,15 @@ def _repeats_fedavg(settings: Settings, layout: Layout) -> bool:
         known_sizes = kind.by_patient or layout.training_rows == layout.training_patients
         one_batch = known_sizes and not settings.resample
         one_batch = one_batch and layout.sizes.max() <= settings.batch_size
+    steps = settings.local_steps or (settings.local_epochs if one_batch else None)
     return equals_fedavg(
         settings.strategy,
-        one_step=settings.local_steps == 1 or (settings.local_epochs == 1 and bool(one_batch)),
+        one_step=steps == 1,
+        equal_steps=steps == 1 or (steps is not None and not settings.stragglers),
         plain_mean_of_all=participation(settings, layout.clients) == 1
         and not settings.client_dropout
+        and settings.aggregator == "mean"
+        and settings.attack != "sign-flip"
         and settings.client_optimizer == "sgd"
         and (
             not issubclass(kind, Private) or (kind.by_patient and Use.CLIENT_STATE in kind.allowed)

@@ -3,19 +3,25 @@
 import tomllib
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from annotated_types import Interval
 
 from fedcvr_ray.errors import InputError, suggestion
 from fedcvr_ray.measures import MEASURES
+from fedcvr_ray.privacy.site_budgets import budgets_text
 from fedcvr_ray.settings import DECLARED, declared_with
+from fedcvr_ray.study.ranges import DEFAULT_CANDIDATES, Range, read_range
 from fedcvr_ray.study.sources import SOURCE_SETTINGS, Sources
-from fedcvr_ray.study.study import ALTERNATIVES, GRID, Level, Study
+from fedcvr_ray.study.study import ALTERNATIVES, CANDIDATES, GRID, Level, Study
 from fedcvr_ray.study.values import checked
 
 DEFAULT_STUDY = Path(__file__).with_name("default.toml")
 SEARCHABLE = [*declared_with(search="grid"), *declared_with(search="list")]
 LARGEST_FILE = 1_000_000
+Candidates = Annotated[int, Interval(ge=2, le=10_000)]
 
 
 def study_from(
@@ -85,7 +91,12 @@ class _LevelReader:
                 )
             if len(clash) > 1:
                 raise InputError(f"{place}: {name} is both set and searched. Keep one.")
-        return Level(place, values, search)
+        count = table["search"].get(CANDIDATES) if "search" in table else None
+        if count is not None:
+            count = checked(CANDIDATES, count, f"{place}, [search]", Candidates)
+        elif any(isinstance(each, Mapping) for each in (search or {}).values()):
+            count = DEFAULT_CANDIDATES
+        return Level(place, values, search, count)
 
     def _values(self, name: str, given: Any, place: str, base: Path) -> list[Any]:
         if name not in DECLARED and name not in self.own_types:
@@ -96,27 +107,38 @@ class _LevelReader:
             )
         if not (listed := _listed(given)):
             raise InputError(f"{place}: {name} is an empty list. Give a value, or leave it out.")
+        values: list[Any]
         if name in SOURCE_SETTINGS:
             values = [self.sources.add(name, value, base, place) for value in listed]
+        elif name == "site_epsilon":
+            values = [budgets_text(value, place) for value in listed]
         else:
             values = [checked(name, value, place, self.own_types.get(name)) for value in listed]
         return list(dict.fromkeys(values))
 
-    def _search(self, table: Any, place: str, base: Path) -> dict[str, list[Any] | str]:
+    def _search(self, table: Any, place: str, base: Path) -> dict[str, list[Any] | Range | str]:
         place += ", [search]"
         if not isinstance(table, Mapping):
             raise InputError(f'{place}: must be a table, such as server_lr = "grid".')
-        search: dict[str, list[Any] | str] = {}
+        search: dict[str, list[Any] | Range | str] = {}
         for name, given in table.items():
+            if name == CANDIDATES:
+                continue
             if name not in SEARCHABLE and name not in self.own_types:
+                hint = suggestion(name, [*SEARCHABLE, CANDIDATES])
                 raise InputError(
-                    f"{place}: {name} cannot be searched.{suggestion(name, SEARCHABLE)} "
+                    f"{place}: {name} cannot be searched.{hint} "
                     f"These can: {', '.join([*SEARCHABLE, *self.own_types])}."
                 )
-            is_grid = isinstance(given, str) and given.lower() == GRID
-            search[name] = GRID if is_grid else self._values(name, given, place, base)
-            if not is_grid and None in search[name]:
+            if isinstance(given, Mapping):
+                check = partial(checked, name, place=place, annotation=self.own_types.get(name))
+                search[name] = read_range(name, given, check, place)
+            elif isinstance(given, str) and given.lower() == GRID:
+                search[name] = GRID
+            elif None in (values := self._values(name, given, place, base)):
                 raise InputError(f"{place}: {name} cannot be none in a search. Give values.")
+            else:
+                search[name] = values
         return search
 
 

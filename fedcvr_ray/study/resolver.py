@@ -5,8 +5,10 @@ from typing import Any, get_args
 
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.privacy.mechanisms import MECHANISMS
+from fedcvr_ray.privacy.planning import is_private_baseline
 from fedcvr_ray.settings import (
     DECLARED,
+    NETWORK_BASELINES,
     NOISE_SETTINGS,
     STRATEGY_SETTINGS,
     Settings,
@@ -17,6 +19,7 @@ from fedcvr_ray.settings import (
     score_column,
 )
 from fedcvr_ray.strategies.choice import StrategyChoice
+from fedcvr_ray.strategies.recipes import FedAvg
 from fedcvr_ray.study.defaults import BY_MECHANISM, BY_SITES, GENERAL, PRIVATE_LINEAR
 from fedcvr_ray.study.sources import Sources
 from fedcvr_ray.study.study import rivals
@@ -34,10 +37,16 @@ def resolve(given: Mapping[str, Any], sources: Sources) -> Settings:
     """Settings that cannot affect the run are reset, so that equal runs have equal settings."""
     chosen = {name: value for name, value in given.items() if value is not None}
     _check_privacy_choice(chosen)
+    _check_attack_choice(given)
     strategy = chosen.get("strategy", GENERAL["strategy"])
     own = sources.defaults("strategy", strategy)
     choice = sources.strategy(strategy)
-    mechanism = chosen.get("mechanism", GENERAL["mechanism"]) if choice else GENERAL["mechanism"]
+    mechanism = chosen.get("mechanism", GENERAL["mechanism"])
+    if is_private_baseline(strategy, mechanism, chosen.get("sigma")):
+        choice = LONE_LEARNER
+        own = choice.defaults
+    elif choice is None:
+        mechanism = GENERAL["mechanism"]
     by_mechanism = dict(BY_MECHANISM[mechanism])
     model = chosen.get("model", by_mechanism.get("model", GENERAL["model"]))
     of_model = {n: v for n, v in sources.defaults("model", model).items() if n not in own}
@@ -57,13 +66,15 @@ def resolve(given: Mapping[str, Any], sources: Sources) -> Settings:
     for level in (by_sites, own, _run_defaults(choice), by_mechanism, of_model, chosen):
         values |= dict.fromkeys(rivals(level)) | dict(level)
     if choice is None and values["sigma"]:
-        values["sigma"] = 0.0  # Baselines are not private: one run serves every noise level.
-    if choice is None:
+        values["sigma"] = 0.0  # The baseline is not private, so one run serves every noise level.
+    if is_baseline(strategy):
         values["clients"] = None
+    if not values["attackers"] or values["attack"] is None:
+        values |= {"attack": None, "attackers": 0.0}
     if not is_built_in_model(model) and "dropout" not in of_model:
         values["dropout"] = None
     if choice is None and values["init"] == "prevalence":
-        values["init"] = GENERAL["init"]  # A baseline has no opening round.
+        values["init"] = GENERAL["init"]  # Only a private baseline has an opening round.
     if values["site_count"] == "all":
         values["site_count"] = None
     if values["holdout"] is None:
@@ -72,6 +83,7 @@ def resolve(given: Mapping[str, Any], sources: Sources) -> Settings:
         values["split_seed"] = values["seed"]
     unused = unused_settings(values) | (set(STRATEGY_SETTINGS) - own.keys())
     values |= {name: _WHEN_UNUSED[name] for name in unused}
+    _check_local_training(values)
     further = {name: values[name] for name in own if name not in DECLARED}
     return Settings(
         **{name: values[name] for name in DECLARED},
@@ -82,6 +94,11 @@ def resolve(given: Mapping[str, Any], sources: Sources) -> Settings:
 
 _FEDERATED, _TRAINED = declared_with(needs="federation"), declared_with(needs="network")
 _STRATEGY_MAY_SET = [*(name for name in _TRAINED if name != "model"), "weighting"]
+_OF_PRIVATE_BASELINES = {
+    "mechanism", "delta", "clip", "bound", "sampling_rate", "site_epsilon", "average_last",
+}  # fmt: skip
+LONE_LEARNER = StrategyChoice("training alone", FedAvg)
+"""A private baseline is a federation of one, and so has FedAvg's setting and its rule for it."""
 _OF_MECHANISMS = {name for each in MECHANISMS.values() for name in each.own_settings}
 
 
@@ -91,12 +108,17 @@ def unused_settings(values: Mapping[str, Any]) -> set[str]:
     noisy = values["sigma"] != 0
     clipped = noisy or values["clip_without_noise"]
     own = MECHANISMS[values["mechanism"]].own_settings if clipped else ()
+    private = is_private_baseline(strategy, values["mechanism"], values["sigma"])
     reasons = [
-        (is_baseline(strategy), _FEDERATED),
-        (is_baseline(strategy) and strategy not in ("pooled", "site-only"), _TRAINED),
+        (is_baseline(strategy), {*_FEDERATED} - (_OF_PRIVATE_BASELINES if private else set())),
+        (is_baseline(strategy) and strategy not in NETWORK_BASELINES, _TRAINED),
         (score_column(strategy), ["site_count", "row_share", "positive_weight"]),
+        (values["attack"] is None, ["attack"]),
+        (values["attack"] != "sign-flip", ["attack_scale"]),
         (values["sites"] != "synthetic", ["heterogeneity"]),
-        (values["partition"] not in ("label", "quantity"), ["alpha"]),
+        (values["partition"] not in ("dirichlet", "label", "quantity"), ["alpha"]),
+        (values["aggregator"] not in ("trimmed-mean", "krum"), ["tolerated"]),
+        (not noisy, ["site_epsilon"]),
         (is_linear_model(model), ["dropout"]),
         (not is_built_in_model(model), ["init"]),
         (noisy, ["clip_without_noise"]),
@@ -115,6 +137,32 @@ def _run_defaults(choice: StrategyChoice | None) -> dict[str, Any]:
             f"{place}: it cannot set {unknown[0]}. It can set {', '.join(_STRATEGY_MAY_SET)}."
         )
     return {name: checked(name, value, place) for name, value in given.items()}
+
+
+def _check_attack_choice(given: Mapping[str, Any]) -> None:
+    if given.get("attackers") and "attack" not in given:
+        raise InputError(
+            "attackers is set, but not what they do. Add attack = label-flip or sign-flip."
+        )
+    if given.get("attack") and "attackers" not in given:
+        raise InputError(f"attack = {given['attack']} needs attackers. Add a share, such as 0.2.")
+
+
+def _check_local_training(values: Mapping[str, Any]) -> None:
+    if values["client_momentum"] and values["client_optimizer"] != "sgd":
+        raise InputError(
+            "client_momentum is SGD's, and Adam has its own. Add client_optimizer = sgd."
+        )
+    if values["stragglers"] and values["local_steps"] == 1:
+        raise InputError(
+            "stragglers finish only some of their local steps, but this run has one step a round. "
+            "Raise local_steps, or use client_dropout for clients that never answer."
+        )
+    if values["init"] == "zeros" and not is_linear_model(values["model"]):
+        raise InputError(
+            "init = zeros leaves a network's hidden units alike for ever. Use model = linear, or "
+            "another init."
+        )
 
 
 def _check_privacy_choice(chosen: Mapping[str, Any]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from fedcvr_ray.datasets.reading.named import Named
 from fedcvr_ray.settings import NOISE_SETTINGS, score_column
+from fedcvr_ray.study.ranges import Range
 from fedcvr_ray.study.sources import SOURCE_SETTINGS, Sources
 
 ALTERNATIVES = (
@@ -14,7 +15,7 @@ ALTERNATIVES = (
     ("participation", "clients_per_round"),
 )
 """Settings that are one choice: a later level replaces an earlier one."""
-GRID = "grid"
+GRID, CANDIDATES = "grid", "candidates"
 
 
 def rivals(names: Iterable[str]) -> set[str]:
@@ -29,8 +30,10 @@ class Level:
 
     place: str
     values: dict[str, list[Any]] = field(default_factory=dict)
-    search: dict[str, list[Any] | str] | None = None
+    search: dict[str, list[Any] | Range | str] | None = None
     """None leaves the search of the level before in force."""
+    candidates: int | None = None
+    """How many points of the search are drawn. None tries them all."""
     name: str = ""
 
     def without(self, later: "Level") -> "Level":
@@ -43,8 +46,13 @@ class Level:
 
     def under(self, later: "Level") -> "Level":
         left = self.without(later)
-        search = left.search if later.search is None else later.search
-        return replace(later, values=left.values | later.values, search=search)
+        searching = left if later.search is None else later
+        return replace(
+            later,
+            values=left.values | later.values,
+            search=searching.search,
+            candidates=searching.candidates,
+        )
 
 
 @dataclass(frozen=True)
@@ -81,7 +89,8 @@ class Study:
     def _table(self, level: Level) -> dict[str, Any]:
         table = {name: self._written(name, values) for name, values in level.values.items()}
         if level.search is not None:
-            table["search"] = level.search
+            drawn = {CANDIDATES: level.candidates} if level.candidates else {}
+            table["search"] = drawn | level.search
         return table
 
     def _written(self, name: str, values: list[Any]) -> Any:

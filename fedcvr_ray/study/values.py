@@ -37,7 +37,7 @@ def described(annotation: Any) -> str:
     if get_origin(annotation) is Annotated:
         interval: Interval = parts[1]
         limits = [
-            f"{words} {bound:,.0f}"
+            f"{words} {bound:,}"
             for side, words in _BOUNDS.items()
             if (bound := getattr(interval, side)) is not None
         ]

@@ -77,6 +77,8 @@ class DenseModel:
         if self.init == "torch":
             _initialise_as_torch(self.layers(weights), seed)
             return weights
+        if self.init == "zeros":
+            return weights
         generator = stream(seed, "initial weights")
         for layer in self.layers(weights):
             bound = np.sqrt(6 / sum(layer[:-1].shape))

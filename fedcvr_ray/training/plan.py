@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -27,6 +27,9 @@ class LocalPlan:
     dropout: float = 0.0
     positive_weight: float = 1.0
     seed: int = 42
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    """The round adds it through `pulls` and `linear`, so a trainer does not read it."""
     loss_table: Floats | None = field(default=None, compare=False, repr=False)
     """A strategy's own loss, from `loss_table.tabulate`. None means cross-entropy."""
 
@@ -41,6 +44,8 @@ class LocalPlan:
             dropout=settings.dropout or 0.0,
             positive_weight=settings.positive_weight,
             seed=settings.seed,
+            momentum=settings.client_momentum,
+            weight_decay=settings.weight_decay,
         )
 
     def steps(self, sizes: Integers) -> Integers:
@@ -52,6 +57,12 @@ class LocalPlan:
         if self.local_steps is not None:
             return np.full_like(sizes, self.local_steps)
         return sizes // -self.batch_size * -(self.local_epochs or 0)
+
+    def plain_steps(self, steps: Integers) -> Any:
+        """How many steps without momentum go as far, on a constant gradient."""
+        if not (decay := self.momentum):
+            return steps
+        return (steps - decay * (1 - decay**steps) / (1 - decay)) / (1 - decay)
 
 
 @dataclass(frozen=True)
@@ -108,10 +119,11 @@ class Trainer(Protocol):
         pulls: Doubles | None = None,
         lr: float | None = None,
         runs: Integers | None = None,
+        steps: Integers | None = None,
     ) -> LocalResults:
         """Trains from `weights`: one vector for all the clients, or a row for each.
 
         After any noise, each of client k's gradients gains `linear[k] + pulls[k] * (w - start)`.
         `lr` replaces the plan's rate. With `runs`, client k has the weights, the plan and the
-        privacy key of run `runs[k]`.
+        privacy key of run `runs[k]`. `steps` replaces the plan's steps, but not DP-SGD's.
         """

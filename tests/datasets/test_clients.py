@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from imblearn.combine import SMOTETomek
+from scipy import stats
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
@@ -25,7 +26,7 @@ def everyone(layout, clients, position=0):
 @settings(derandomize=True, deadline=None, max_examples=80)
 @given(
     st.sampled_from([5, 500, 4125]) | st.integers(5, 4125),
-    st.sampled_from(["iid", "label", "quantity", "feature"]),
+    st.sampled_from(["iid", "dirichlet", "label", "quantity", "feature"]),
     st.sampled_from([1e-300, 0.01, 0.5, 1e300]),
 )
 def test_each_row_is_in_one_client_and_none_is_empty(five, count, partition, alpha):
@@ -54,6 +55,21 @@ def test_label_skew_has_the_dirichlets_variance(five, clients_of, alpha, rows_pe
     p, n = 0.152, rows.sizes.mean()
     assert np.ptp(rows.sizes) <= 1
     assert shares.var() == pytest.approx(p * (1 - p) * (alpha + n) / (n * (alpha + 1)), rel=0.25)
+
+
+@pytest.mark.parametrize("alpha", [0.5, 5])
+def test_dirichlet_sizes_and_class_shares_match_a_direct_draw(five, clients_of, alpha):
+    random, ours, direct = np.random.default_rng(0), [], []
+    for seed in range(60):
+        rows = everyone(
+            *clients_of(five, clients=14, partition="dirichlet", alpha=alpha, seed=seed)
+        )
+        positives = np.add.reduceat(rows.labels[rows.index], rows.starts, dtype=float)
+        ours.append([rows.sizes - positives, positives])
+        shares = random.dirichlet(np.full(len(positives), alpha), 2)
+        direct.append((shares * np.sum(ours[-1], axis=1, keepdims=True)).round())
+    for measure in (lambda n: n.sum(0), lambda n: n[1] / np.maximum(n.sum(0), 1)):
+        assert stats.ks_2samp(measure(np.hstack(ours)), measure(np.hstack(direct))).pvalue > 0.05
 
 
 @pytest.mark.parametrize("rows_per_client", [None, 200])

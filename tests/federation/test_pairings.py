@@ -5,19 +5,21 @@ FEDCVR_DRAWS sets the number of draws.
 
 import math
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 from dp_accounting import NeighboringRelation, get_epsilon_gaussian
 from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
-from hypothesis import HealthCheck, event, given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fedcvr_ray import InputError
 from fedcvr_ray.settings import BASELINES, DECLARED
 from fedcvr_ray.strategies.recipes import BUILT_IN
+from fedcvr_ray.training.kernel.trainer import KernelTrainer
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 OWN_STRATEGY, OWN_MODEL = (
@@ -42,23 +44,47 @@ NARROWED = {
     "batch_size": st.integers(16, 5000),
     "sampling_rate": st.floats(0.05, 1),
     "finetune_epochs": st.integers(0, 2),
+    "site_epsilon": st.dictionaries(st.sampled_from(["cleveland", "hungarian"]), st.floats(0.2, 10)),
+    "attackers": st.floats(0.25, 0.6),
+    "client_momentum": st.floats(0, 0.95),
+    "weight_decay": st.floats(0, 1),
+    "q": st.floats(0, 5),
     "delta": st.floats(1e-9, 1e-2),
 }
-NOISE = st.one_of(
-    st.fixed_dictionaries({"sigma": st.just(0) | st.floats(0.6, 30)}),
-    st.fixed_dictionaries({"epsilon": st.floats(0.2, 10)}),
-    st.fixed_dictionaries({"epsilon_patient": st.floats(0.2, 10)}),
-)
-ALWAYS = ("strategy", "mechanism", "clients", "rounds")
-OTHERS = sorted(DECLARED.keys() - {*ALWAYS, "sigma", "epsilon", "epsilon_patient"})
+NOISE = {
+    "sigma": st.floats(0.6, 30),
+    "epsilon": st.floats(0.2, 10),
+    "epsilon_patient": st.floats(0.2, 10),
+}
+ALWAYS = ("strategy", "rounds")
+OTHERS = sorted(DECLARED.keys() - {*ALWAYS, *NOISE, "mechanism"})
+MECHANISMS = ("local", "central", "record", "secure")
+NEEDS = {
+    "attack": ["attackers"],
+    "attackers": ["attack"],
+    "attack_scale": ["attack", "attackers"],
+    "tolerated": ["aggregator"],
+    "partition": ["clients"],
+    "stragglers": ["local_steps"],
+}
+"""Settings that mean little without another, which is therefore drawn with them."""
+MOST_REFUSED = 0.3
 
 
 @st.composite
 def drawn_settings(draw):
     random = np.random.default_rng(draw(st.integers(0, 2**32)))
     names = [*ALWAYS, *random.choice(OTHERS, random.integers(2, 9), replace=False).tolist()]
+    names += [other for name in names for other in NEEDS.get(name, [])]
     kinds = {name: NARROWED.get(name, st.from_type(DECLARED[name].type)) for name in names}
-    return draw(st.fixed_dictionaries(kinds)) | draw(NOISE)
+    chosen = {"mechanism": random.choice(MECHANISMS, p=[0.3, 0.25, 0.35, 0.1]).item()}
+    noise = random.choice([*NOISE], p=[0.6, 0.2, 0.2]).item()
+    if "site_epsilon" in names:
+        chosen["mechanism"], noise = "record", "epsilon"
+    if "client_momentum" in names:
+        chosen["client_optimizer"] = "sgd"
+    chosen[noise] = 0 if noise == "sigma" and random.random() < 0.2 else draw(NOISE[noise])
+    return chosen | draw(st.fixed_dictionaries(kinds))
 
 
 def gaussian_epsilon(sigma, rate, steps, delta, replaced, opening):
@@ -73,46 +99,60 @@ def gaussian_epsilon(sigma, rate, steps, delta, replaced, opening):
     return composed.get_epsilon_for_delta(delta)
 
 
-def independent_epsilon(run, row, replaced):
-    """From what the clients are really asked to do, with dp-accounting alone."""
+def watched_records(plan):
+    """The plan's records, and each call of the kernel: its clients, round and DP-SGD."""
+    calls, train = [], KernelTrainer.train
+
+    def watched(self, weights, rows, clients, number, linear=None, private=None, *rest):
+        calls.append((clients.tolist(), number, private))
+        return train(self, weights, rows, clients, number, linear, private, *rest)
+
+    with patch.object(KernelTrainer, "train", watched):
+        return plan.records(), calls
+
+
+def patients_exposures(run, calls):
+    """Each client's σ, rate and steps, from every pass that the kernel made over its rows."""
+    steps, draws = defaultdict(Counter), Counter()
+    shares = math.sqrt(run.mechanism.honest) if run.settings.mechanism == "secure" else 1
+    for clients, number, private in calls:
+        assert private is not None, "a pass over the rows had no noise"
+        draws.update((private.keys, number, client) for client in clients)
+        for at, client in enumerate(clients if number else []):
+            steps[client][shares * private.sigmas[at], private.rates[at]] += int(private.steps[at])
+    assert set(draws.values()) <= {1}, "two passes shared their noise"
+    assert all(len(own) == 1 for own in steps.values())
+    return {k: (*noise, count) for k, own in steps.items() for noise, count in own.items()}
+
+
+def independent_epsilons(run, row, calls, replaced):
+    """Each client's, from what the clients really did and with dp-accounting alone."""
     rounds, clients = run.settings.rounds, run.layout.clients
-    turns = Counter(
-        k for r in range(rounds) for k in run.mechanism.schedule.asked(r + 1).tolist()
-    ) or {0: 1}
-    if row["mechanism"] == "central":
+    turns = Counter(k for r in range(rounds) for k in run.schedule.asked(r + 1).tolist())
+    if row["mechanism"] in ("record", "secure"):
+        exposures = patients_exposures(run, calls)
+    elif run.mechanism.hides_cohorts:
         rate = row["participation"] or min(1, row["clients_per_round"] / clients)
-        exposures = {(row["sigma"], rate, rounds)}
-    elif row["mechanism"] == "local":
-        exposures = {(row["sigma"], 1, max(turns.values()))}
+        exposures = {0: (row["sigma"], rate, rounds)}
     else:
-        private = run.mechanism.private_steps(np.arange(clients), run.layout.sizes)
-        shares = math.sqrt(run.mechanism.honest) if row["mechanism"] == "secure" else 1
-        exposures = {
-            (
-                shares * private.sigmas[k],
-                private.rates[k],
-                int(private.steps[k]) * max(1, turns.get(k, 0)),
-            )
-            for k in range(clients)
-        }
+        exposures = {0: (row["sigma"], 1, max(turns.values(), default=1))}
     opening = run.opening.sigma if run.opening else math.inf
-    return max(gaussian_epsilon(*each, row["delta"], replaced, opening) for each in exposures)
+    spent = {
+        each: gaussian_epsilon(*each, row["delta"], replaced, opening)
+        for each in set(exposures.values())
+    }
+    return {client: spent[each] for client, each in exposures.items()}
 
 
-@settings(
-    max_examples=int(os.environ.get("FEDCVR_DRAWS", "40")), suppress_health_check=list(HealthCheck)
-)
-@given(drawn_settings())
-def test_a_draw_runs_soundly_or_is_refused(planned, given_settings):
+def outcome(planned, given_settings):
+    """Checks one run. Says whether it was "refused", or its ε "holds" or is "void"."""
     try:
         plan = planned(**given_settings)
     except InputError as refusal:
-        event("refused")
         assert str(refusal).count(".") >= 2, "a refusal gives the cause, then the way out"
-        return
-    (run,), (record,), (elsewhere,) = plan.runs, plan.records(), plan.records(actors=4)
-    row = record.summary
-    event(row["status"])
+        return "refused"
+    (run,), ((record,), calls) = plan.runs, watched_records(plan)
+    (elsewhere,), row = plan.records(actors=4), record.summary
     assert row["status"] in ("ok", "diverged"), row["error"]
     timeless = {"train_seconds": 0}
     np.testing.assert_equal(row | timeless, elsewhere.summary | timeless)
@@ -123,7 +163,89 @@ def test_a_draw_runs_soundly_or_is_refused(planned, given_settings):
         if math.isinf(row[name]):
             assert row["privacy_note"] and name not in given_settings
             continue
-        expected = independent_epsilon(run, row, replaced=name == "epsilon_patient")
-        assert row[name] == pytest.approx(expected, rel=0.01, abs=2e-3)
+        spent = independent_epsilons(run, row, calls, replaced=name == "epsilon_patient")
+        most = max(spent.values(), default=0)
+        assert most <= 1.01 * row[name] + 2e-3
+        # Those who drop out or straggle are charged for steps that they never took.
+        if row["status"] == "ok" and spent and not (row["client_dropout"] or row["stragglers"]):
+            assert row[name] == pytest.approx(most, rel=0.01, abs=2e-3)
         if name in given_settings:
-            assert 0.99 * given_settings[name] <= row[name] <= given_settings[name]
+            own = given_settings.get("site_epsilon") or {}
+            asked = [own.get(site, given_settings[name]) for site in run.layout.sites]
+            if row["strategy"] == "pooled":
+                asked = [min(asked)]
+            assert 0.99 * max(asked) <= row[name] <= max(asked)
+            for client, epsilon in spent.items() if own else ():
+                site = np.searchsorted(run.layout.bounds, client, side="right") - 1
+                assert epsilon <= 1.01 * asked[site] + 2e-3
+    return "holds" if math.isfinite(row["epsilon"]) else "void"
+
+
+def test_a_draw_runs_soundly_or_is_refused(planned):
+    outcomes = Counter()
+
+    @settings(
+        max_examples=int(os.environ.get("FEDCVR_DRAWS", "40")),
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(drawn_settings())
+    def check(given_settings):
+        outcomes[outcome(planned, given_settings)] += 1
+
+    check()
+    assert outcomes["refused"] <= MOST_REFUSED * outcomes.total(), outcomes
+
+
+STEPS = {"local_steps": 3}
+SIGN_FLIP = {"attack": "sign-flip", "attackers": 0.4}
+
+
+@pytest.mark.parametrize(
+    ("chosen", "expected"),
+    [
+        # Under local, central, record and secure.
+        ({"strategy": "site-only"}, "void void holds void"),
+        ({"strategy": "pooled", "sampling_rate": 0.5} | STEPS, "void void holds void"),
+        ({"finetune_epochs": 2, "participation": 0.6}, "void void holds refused"),
+        ({"finetune_epochs": 2, "clients": 9}, "void void void refused"),
+        ({"strategy": "mr-mtl"}, "void void holds refused"),
+        ({"strategy": "ditto", "participation": 0.6}, "void void holds refused"),
+        ({"strategy": "fednova", "stragglers": 0.5} | STEPS, "holds holds holds refused"),
+        ({"strategy": "feddyn", "participation": 0.6}, "holds holds holds refused"),
+        ({"strategy": "qfedavg"}, "void refused void refused"),
+        ({"stragglers": 0.5} | STEPS, "holds holds holds refused"),
+        ({"client_momentum": 0.9, "client_optimizer": "sgd"}, "holds holds holds refused"),
+        ({"weight_decay": 0.1}, "holds holds holds holds"),
+        ({"aggregator": "median"} | SIGN_FLIP, "holds refused holds refused"),
+        ({"aggregator": "trimmed-mean"}, "holds refused holds refused"),
+        ({"aggregator": "krum"}, "holds refused holds refused"),
+        (SIGN_FLIP, "holds holds holds holds"),
+        ({"attack": "label-flip", "attackers": 0.4}, "holds holds holds holds"),
+        ({"partition": "dirichlet", "clients": 9}, "holds holds holds holds"),
+        ({"partition": "dirichlet", "clients": 9, "benchmark_data": False}, "void void void void"),
+        ({"site_epsilon": {"cleveland": 4, "hungarian": 0.3}}, "refused refused holds refused"),
+        ({"site_epsilon": {"cleveland": 0.3}, "strategy": "pooled"}, "refused refused holds refused"),
+    ],
+    ids=str,
+)
+def test_each_method_under_each_mechanism(planned, chosen, expected):
+    noise = {"epsilon": 1} if "site_epsilon" in chosen else {"sigma": 3}
+    small = {"model": "logistic", "rounds": 3} | noise | chosen
+    found = [outcome(planned, small | {"mechanism": each}) for each in MECHANISMS]
+    assert found == expected.split()
+
+
+@pytest.mark.parametrize("mechanism", MECHANISMS)
+def test_attackers_lose_their_own_guarantee_where_others_add_their_noise(planned, mechanism):
+    guarantee = planned(mechanism=mechanism, epsilon=1, **SIGN_FLIP).runs[0].guarantee
+    assert ("attackers' own patients" in guarantee.note) == (mechanism in ("central", "secure"))
+
+
+@pytest.mark.parametrize("participation", [1, 0.5])
+def test_secure_counts_on_no_attackers_noise(planned, participation):
+    given = {"mechanism": "secure", "epsilon": 1, "clients": 60, "participation": participation}
+    (run,) = planned(**given, attack="label-flip", attackers=0.6, rounds=30).runs
+    cohorts = [run.schedule.cohort(number).clients for number in range(1, 31)]
+    released = [each for each in cohorts if len(each) >= run.mechanism.quorum]
+    assert run.mechanism.honest == min(np.sum(~run.schedule.is_attacker[k]) for k in released)
+    assert run.opening.honest == 24

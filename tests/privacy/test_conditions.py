@@ -21,7 +21,8 @@ PAIRINGS = [
     ({"partition": "label", "holdout": "cleveland", "positive_weight": 5}, ALL, ALL),
     ({"client_dropout": 0.3, "strategy": "fedprox", "threshold": "tuned"}, ALL, ALL),
     ({"weighting": "capped", "average_last": 0.5, "init": "prevalence"}, ALL, ALL),
-    ({"strategy": "scaffold"}, ("local", "record"), ("local", "record")),
+    (PUBLIC | {"strategy": "scaffold"}, ("local", "record"), ("local", "record")),
+    ({"strategy": "scaffold"}, ("record",), ("record",)),
     ({"preprocessing": "site"}, ("local", "central"), ("local", "central")),
     ({"preprocessing": "site", "whole_sites": False}, (), ()),
     ({"public_schema": False}, (), ()),
@@ -30,6 +31,7 @@ PAIRINGS = [
     ({"split": "stratified"} | DIVIDED, (), ()),
     ({"partition": "label"} | DIVIDED, (), ()),
     ({"partition": "feature"} | DIVIDED, (), ()),
+    ({"partition": "dirichlet"} | DIVIDED, (), ()),
     ({"partition": "quantity", "by_patient": True} | DIVIDED, ALL, ALL),
     (PUBLIC | DIVIDED | {"partition": "label", "split": "stratified"}, ALL, ALL),
     (PUBLIC | {"split": "flamby", "preprocessing": "flamby", "public_schema": False}, ALL, ALL),
@@ -40,8 +42,11 @@ PAIRINGS = [
     (SMOTE | {"strategy": "scaffold"}, (), ()),
     (SMOTE | {"strategy": "scaffold", "local_steps": 3}, ("local",), ("local",)),
     ({"rows_per_client": 20}, ALL, ()),
-    ({"finetune_epochs": 1}, (), ()),
-    ({"strategy": "pooled"}, (), ()),
+    ({"finetune_epochs": 1}, ("record",), ("record",)),
+    ({"finetune_epochs": 1} | DIVIDED, (), ()),
+    ({"stragglers": 0.5, "weight_decay": 0.1, "attack": "label-flip", "attackers": 0.2}, ALL, ALL),
+    ({"strategy": "site-only"}, ("record",), ("record",)),
+    ({"strategy": "pooled-logistic"}, (), ()),
 ]
 
 

@@ -119,8 +119,16 @@ def step(self, update, state):
     assert ids[0] == ids[1] != ids[2]
 
 
-def test_a_server_that_sees_who_answered_has_no_guarantee_under_central(run):
-    body = "def receive(self, replies, state):\n    assert replies.weights.sum() == replies.weight"
-    private = {"sigma": 1, "participation": 0.5}
-    assert "sees who answered" in run(body, mechanism="central", **private)["privacy_note"]
-    assert run(body, mechanism="secure", **private)["epsilon"] < 100
+def test_under_central_the_server_learns_only_of_the_expected_cohort(run):
+    body = """
+def receive(self, replies, state):
+    return replies.weight / replies.total_weight
+
+def step(self, update, state):
+    return np.full_like(update, self.server_lr * (state or 0)), 0.0
+"""
+    given = {"sigma": 1, "participation": 0.25, "init": "zeros", "server_lr": 1}
+    for mechanism, same in (("central", True), ("record", False)):
+        rows = [run(body, mechanism=mechanism, seed=seed, **given) for seed in (1, 2)]
+        assert (rows[0]["weights_sha256"] == rows[1]["weights_sha256"]) == same
+        assert rows[0]["epsilon"] < 100

@@ -1,14 +1,18 @@
-"""How many clients each site has, and how many patients each client. The roster decides both."""
+"""How many clients each site has, and how many patients each client.
 
-from dataclasses import dataclass
+The roster decides both, except that the `dirichlet` partition reads the labels.
+"""
+
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from fedcvr_ray.arrays import Doubles, Integers
 from fedcvr_ray.datasets import splits
+from fedcvr_ray.datasets.clients.partitions import dirichlet_owners
 from fedcvr_ray.datasets.members import check_holdout, is_held_out
-from fedcvr_ray.datasets.sites import Dataset
+from fedcvr_ray.datasets.sites import Dataset, Site
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.settings import Settings
 from fedcvr_ray.streams import stream
@@ -30,6 +34,8 @@ class Layout:
     size_alpha: float | None = None
     """The Dirichlet concentration of the clients' sizes; None makes a site's clients equal."""
     seed: int = 0
+    dealt_sizes: Integers | None = None
+    """Each client's patients, where the partition decides them."""
 
     @property
     def clients(self) -> int:
@@ -65,10 +71,21 @@ class Layout:
     def real_sizes(self, site: int) -> Integers:
         """The sizes into which one site's real training patients are divided."""
         rows, clients = self.site_patients[site], self.bounds[site + 1] - self.bounds[site]
+        if self.dealt_sizes is not None:
+            return self.dealt_sizes[self.bounds[site] : self.bounds[site + 1]]
         if self.size_alpha is None:
             return rows // clients + (np.arange(clients) < rows % clients)
         shares = stream(self.seed, "sizes", site).dirichlet(np.full(clients, self.size_alpha))
         return 1 + _apportion(rows - clients, shares)
+
+    def dirichlet_owners(self, site: Site, training: Integers, settings: Settings) -> Integers:
+        """Which of the site's clients each of its `training` patients belongs to."""
+        position = self.positions[site.name]
+        # A patient with no label goes with the first class.
+        classes = np.nan_to_num(site.roster.highest(site.labels)[training])
+        clients = int(self.bounds[position + 1] - self.bounds[position])
+        rng = stream(self.seed, "dirichlet", position)
+        return dirichlet_owners(classes, clients, concentration(settings), rng)
 
 
 def concentration(settings: Settings) -> float:
@@ -108,7 +125,7 @@ def plan_layout(dataset: Dataset, settings: Settings, validating: bool) -> Layou
             f"clients = {clients}, but the sites have {patients.sum():,} training {unit}{aside}. "
             f"Use at most {patients.sum()}, or set rows_per_client to draw synthetic clients."
         )
-    return Layout(
+    layout = Layout(
         tuple(site.name for site in sites),
         patients,
         np.cumsum([0, *_share_clients(clients, patients)]),
@@ -117,6 +134,15 @@ def plan_layout(dataset: Dataset, settings: Settings, validating: bool) -> Layou
         concentration(settings) if settings.partition == "quantity" else None,
         settings.training_seed(validating),
     )
+    if settings.partition != "dirichlet" or clients == len(sites):
+        return layout
+    owners = [
+        layout.dirichlet_owners(
+            site, splits.split_patients(site, settings, validating).training, settings
+        )
+        for site in sites
+    ]
+    return replace(layout, dealt_sizes=np.concatenate([np.bincount(own) for own in owners]))
 
 
 def _check_split(dataset: Dataset, settings: Settings, counts: Integers, validating: bool) -> None:
@@ -140,10 +166,10 @@ def _check_split(dataset: Dataset, settings: Settings, counts: Integers, validat
 
 
 def _check_synthetic(settings: Settings, clients: int, values_per_client: int) -> None:
-    if settings.partition == "quantity":
+    if settings.partition in ("quantity", "dirichlet"):
         raise InputError(
-            'partition = "quantity" varies the clients\' sizes, but rows_per_client fixes them. '
-            "Unset one of the two."
+            f"""partition = "{settings.partition}" varies the clients' sizes, but """
+            "rows_per_client fixes them. Unset one of the two."
         )
     if settings.resample:
         raise InputError(

@@ -1,4 +1,4 @@
-"""The order in which a site's training patients are dealt to clients of fixed sizes."""
+"""How a site's training patients are dealt to its clients."""
 
 import numpy as np
 
@@ -24,6 +24,26 @@ def by_label(
     dealt = np.empty_like(rows)
     dealt[places] = np.concatenate([rows[~positive], rows[positive]])
     return dealt
+
+
+def dirichlet_owners(
+    classes: Floats, clients: int, alpha: float, rng: np.random.Generator
+) -> Integers:
+    """Each patient's client, when every class is dealt in shares of its own from Dirichlet(alpha).
+
+    That is NIID-Bench's label skew, without its cap on large clients. It draws again until no
+    client is small, which may never end; here an empty client takes one patient from the others.
+    """
+    owners = np.empty(len(classes), np.int64)
+    for value in np.unique(classes):
+        members = rng.permutation(np.flatnonzero(classes == value))
+        ends = np.cumsum(rng.dirichlet(np.full(clients, alpha)))[:-1] * len(members)
+        owners[members] = np.searchsorted(ends.round(), np.arange(len(members)), side="right")
+    shuffled = rng.permutation(len(owners))
+    filled, firsts = np.unique(owners[shuffled], return_index=True)
+    empty = np.setdiff1d(np.arange(clients), filled, assume_unique=True)
+    owners[rng.choice(np.delete(shuffled, firsts), len(empty), replace=False)] = empty
+    return owners
 
 
 def client_log_odds(

@@ -51,6 +51,9 @@ class SiteClients:
         if settings.partition == "label" and len(sizes) > 1:
             labels = roster.highest(site.labels)
             dealt = partitions.by_label(dealt, labels, sizes, concentration(settings), rng)
+        elif settings.partition == "dirichlet" and len(sizes) > 1:
+            owners = layout.dirichlet_owners(site, training, settings)
+            dealt = training[np.argsort(owners, kind="stable")]
         elif settings.partition == "feature" and len(sizes) > 1:
             ages = roster.highest(site.values[:, schema.position(schema.age or "")])
             dealt = partitions.by_age(dealt, ages)

@@ -67,6 +67,10 @@ class Mechanism:
     """What `epsilon` protects."""
     by_patient: ClassVar[bool] = False
     """Whether each patient's gradient is clipped, instead of each client's update."""
+    protects_alone: ClassVar[bool] = False
+    """Whether a client's own training protects its patients, whatever the others do."""
+    shows_cohorts: ClassVar[bool] = True
+    """Whether a strategy may learn who answered. If not, it is told of the expected cohort."""
 
     schedule: Schedule
     weighting: Weighting
@@ -118,6 +122,10 @@ class Mechanism:
     def for_opening(self, schedule: Schedule, sigma: float) -> Self:
         """This mechanism for the opening round, which estimates the mean label."""
         return replace(self, schedule=schedule)
+
+    def for_finetuning(self) -> "Mechanism":
+        """What protects each site's further training of the final model: here, nothing."""
+        return Mechanism(schedule=self.schedule, weighting=self.weighting, key=b"")
 
     def audited(self) -> Self:
         """This mechanism, set so that what the server sees is just as private as ε says."""
@@ -179,6 +187,11 @@ class Private(Mechanism):
         """Each way in which data could reach the model other than through the noised sum."""
         yield from conditions.of_settings(settings)
         yield from conditions.of_data(settings, data, self.by_patient)
+        if settings.finetune_epochs and not self.protects_alone:
+            yield Breach(
+                f"finetune_epochs trains on the rows outside {settings.mechanism}'s noise",
+                "Use mechanism = record, or leave finetune_epochs out",
+            )
         for use in Use:
             if use in traits.uses and use not in self.allowed:
                 yield Breach(

@@ -31,8 +31,9 @@ COUNT_SHARE = 0.1
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Central(Private):
     neighbours: ClassVar[str] = "one client, added or removed"
+    shows_cohorts: ClassVar[bool] = False
     allowed: ClassVar[frozenset[Use]] = frozenset(
-        {Use.CLIENT_STEP, Use.CLIENT_STATE, Use.LOSSES, Use.SENT_UPDATES}
+        {Use.CLIENT_STEP, Use.CLIENT_STATE, Use.LOSSES, Use.SENT_UPDATES, Use.COHORT}
     )
     refused: ClassVar[Mapping[Use, str]] = {
         Use.SINGLE_UPDATES: "the noise is sized for a sum, and single updates carry none"

@@ -41,7 +41,8 @@ class Local(Private):
 
     @classmethod
     def create(cls, settings: Settings, traits: Traits, plain: Mechanism, sizes: Integers) -> Self:
-        at_each_client = bool(traits.uses & _READ_MESSAGES)
+        # An attacker enlarges its noise along with its update.
+        at_each_client = bool(traits.uses & _READ_MESSAGES) or settings.attack == "sign-flip"
         return cls.like(
             plain, settings, first_clip=fixed_clip(settings), at_each_client=at_each_client
         )
@@ -82,11 +83,11 @@ class Local(Private):
 
     def breaches(self, settings: Settings, data: DataFacts, traits: Traits) -> Iterator[Breach]:
         yield from super().breaches(settings, data, traits)
-        rows_are_secret = settings.resample or data.by_patient
+        rows_are_secret = settings.resample or data.by_patient or not settings.benchmark_data
         if Use.SECOND_SUM in traits.uses and rows_are_secret and settings.local_steps is None:
             yield Breach(
                 f"{settings.strategy} tells the server each client's local steps, which "
-                "resampling or repeated visits make depend on the data",
+                "resampling, repeated visits or missing labels make depend on the data",
                 "Set local_steps",
             )
 

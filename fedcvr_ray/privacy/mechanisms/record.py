@@ -40,21 +40,26 @@ class Record(Private):
         Use.CLIENT_STEP, Use.CLIENT_STATE, Use.SENT_UPDATES, Use.SINGLE_UPDATES, Use.SECOND_SUM,
         Use.PERSONAL, Use.COHORT,
     })  # fmt: skip
+    protects_alone: ClassVar[bool] = True
     own_settings: ClassVar[tuple[str, ...]] = ("sampling_rate",)
 
     batches: Batches
     gradient_clip: float
     passes: int = 1
     """How often a strategy trains each client in a round. Every pass spends privacy."""
+    finetuning: Batches | None = None
+    """The batches of each site's further training after the last round, which spends it too."""
     sigmas: Doubles | None = field(default=None, repr=False)
     of_client: NDArray[np.unsignedinteger] | None = field(default=None, repr=False)
 
     @classmethod
     def create(cls, settings: Settings, traits: Traits, plain: Mechanism, sizes: Integers) -> Self:
+        batches, epochs = Batches.from_settings(settings), settings.finetune_epochs
         return cls.like(
             plain,
             settings,
-            batches=Batches.from_settings(settings),
+            batches=batches,
+            finetuning=replace(batches, local_epochs=epochs, local_steps=None) if epochs else None,
             gradient_clip=fixed_clip(settings),
             passes=max(1, traits.passes),
         )
@@ -91,8 +96,8 @@ class Record(Private):
         codes, kinds = np.unique(sizes * span + np.maximum(counts, 1), return_inverse=True)
         rates = self.batches.rates(codes // span)
         steps = self.passes * self.batches.steps(rates)
-        columns = rates.tolist(), steps.tolist(), (codes % span).tolist()
-        found = [Exposure(q, each * n, each) for q, each, n in zip(*columns, strict=True)]
+        in_all = steps * (codes % span) + (self.finetuning.steps(rates) if self.finetuning else 0)
+        found = list(map(Exposure, rates.tolist(), in_all.tolist(), steps.tolist()))
         places = {exposure: place for place, exposure in enumerate(dict.fromkeys(found))}
         return Exposures(list(places), np.array([places[each] for each in found])[kinds], turns)
 
@@ -117,12 +122,16 @@ class Record(Private):
             batches=replace(self.batches, sampling_rate=1.0, local_epochs=None, local_steps=1),
         )
 
+    def for_finetuning(self) -> Self:
+        return replace(self, batches=self.finetuning or self.batches)
+
     def accounting_scope(self) -> str:
         passes = f", counting the strategy's {self.passes} passes a round"
         own = ". Each client's σ was calibrated to its own rate and steps, and the largest is given"
         return (
             super().accounting_scope()
             + passes * (self.passes > 1)
+            + ", and with the steps of fine-tuning" * bool(self.finetuning)
             + own * (self.sigmas is not None)
         )
 
@@ -130,6 +139,12 @@ class Record(Private):
         yield from super().breaches(settings, data, traits)
         if settings.resample:
             yield Breach("SMOTETomek spreads one row over many", "Use positive_weight in its place")
+        if settings.finetune_epochs and (settings.rows_per_client or not data.whole_sites):
+            yield Breach(
+                "finetune_epochs trains on a whole site's real rows, and the noise is sized for "
+                "its clients",
+                "Leave clients and rows_per_client out",
+            )
 
     @classmethod
     def describe(cls, row: Mapping[str, Any], bound: str, noise: str) -> str:
@@ -140,5 +155,5 @@ class Record(Private):
         return (
             f"Clients ran DP-SGD for {count:,.0f} {unit}{'s' * (count != 1)} a round on Poisson "
             f"batches at rate {batches}, clipping each patient's gradient to {bound} and adding "
-            f"{noise} to each batch's sum, so nobody is trusted."
+            f"{noise} to each batch's sum, so nobody outside a client is trusted."
         )

@@ -4,7 +4,7 @@ The protocol's result is the plain sum of the messages, so the protocol itself i
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -13,6 +13,7 @@ import numpy as np
 
 from fedcvr_ray.arrays import Doubles, Integers
 from fedcvr_ray.errors import InputError
+from fedcvr_ray.privacy.conditions import Breach, DataFacts
 from fedcvr_ray.privacy.mechanisms.base import (
     CohortTotals,
     Exposures,
@@ -41,6 +42,7 @@ class Secure(Record):
     refused: ClassVar[Mapping[Use, str]] = dict.fromkeys(
         [use for use in Use if use not in (Use.SENT_VALUES, Use.COHORT)], _ONE_MESSAGE
     )
+    protects_alone: ClassVar[bool] = False
     own_settings: ClassVar[tuple[str, ...]] = ("sampling_rate", "honest_share")
 
     honest_share: float
@@ -53,6 +55,7 @@ class Secure(Record):
         needs = {
             "local_steps = 1": batches.steps(np.array([rate]))[0] == 1,
             "client_optimizer = sgd": settings.client_optimizer == "sgd",
+            "client_momentum = 0": not settings.client_momentum,
             "weighting = rows": settings.weighting == "rows",
             "finetune_epochs = 0": not settings.finetune_epochs,
         }
@@ -87,7 +90,27 @@ class Secure(Record):
     @cached_property
     def honest(self) -> int:
         """How many clients' noise is counted on. A hospital knows its own, so never all."""
-        return max(1, min(self.quorum - 1, math.floor(self.honest_share * self.quorum + 1e-9)))
+        share = math.floor(self.honest_share * self.quorum + 1e-9)
+        return max(1, min(self.quorum - 1, share, self._fewest_without_attackers))
+
+    @cached_property
+    def _fewest_without_attackers(self) -> int:
+        """The fewest clients other than attackers who answer in a round that is released."""
+        schedule = self.schedule
+        if not schedule.attackers:
+            return self.quorum
+        numbers = range(1, schedule.rounds + 1) or [0]  # The opening's schedule has round 0 alone.
+        cohorts = (schedule.cohort(number).clients for number in numbers)
+        released = (each for each in cohorts if len(each) >= self.quorum)
+        return min((int(np.sum(~schedule.is_attacker[each])) for each in released), default=1)
+
+    def breaches(self, settings: Settings, data: DataFacts, traits: Traits) -> Iterator[Breach]:
+        yield from super().breaches(settings, data, traits)
+        if not self._fewest_without_attackers:
+            yield Breach(
+                "in some round only attackers answer, and their noise cannot be counted on",
+                "Ask more clients in a round, or lower attackers",
+            )
 
     def private_steps(self, clients: Integers, sizes: Integers) -> PrivateSteps:
         steps = super().private_steps(clients, sizes)

@@ -33,6 +33,7 @@ class Descent(NamedTuple):
     target: Any
     """The bank that keeps the gradient so far, unless the batch ends."""
     adam: Any
+    momentum: Any
     pull: Any
     rate: Any
     epsilon: Any
@@ -72,6 +73,13 @@ def _apply(
         write(SECOND_MOMENTS, square)
         return mean / (sqrt(square) + descent.epsilon)
 
+    def heavy_ball(gradient: Value) -> Value:
+        velocity = Variable(gradient)
+        with when(descent.source.equals(WEIGHTS)):
+            velocity.value = fma(read(FIRST_MOMENTS), descent.momentum, gradient)
+        write(FIRST_MOMENTS, where(abs(velocity.value) < _TINY, 0, velocity.value))
+        return velocity.value
+
     direction = Variable(sums)
     with when(descent.addend > NO_BANK):
         direction.value += read(descent.addend)
@@ -84,4 +92,6 @@ def _apply(
                 direction.value = fma(weights - read(START), descent.pull, direction.value)
             with when(descent.adam):
                 direction.value = adam(direction.value)
+            with when(descent.momentum > 0):
+                direction.value = heavy_ball(direction.value)
             write(WEIGHTS, fma(direction.value, -descent.rate, weights))

@@ -43,6 +43,7 @@ class KernelPlan(NamedTuple):
     """A `LocalPlan`, in the types that compiled code takes. The arrays go by run."""
 
     adam: bool
+    momentum: float
     drops_out: bool
     lrs: Doubles
     positive_weight: float
@@ -232,7 +233,9 @@ def train_clients(
                     stop = min(first + space.block_rows, end)
                     block = Block(members, order[first:stop], key, private, privacy.clip, scale)
                     kept, ends, target = addend, stop == end, PENDING
-                descent = Descent(source, kept, ends, target, plan.adam, pull, lr, epsilon)
+                descent = Descent(
+                    source, kept, ends, target, plan.adam, plan.momentum, pull, lr, epsilon
+                )
                 _train_block(space, plan, learners, block, descent, tally)
                 if first < returning:
                     loss, visit = loss + tally[0] / len(block.members), stop

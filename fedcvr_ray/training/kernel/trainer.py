@@ -38,6 +38,7 @@ class KernelTrainer:
         self._plan, self._program, size, plans = plan, program, program.size, (plan, *others)
         self._kernel_plan = KernelPlan(
             adam=plan.optimizer == "adam",
+            momentum=float(plan.momentum),
             drops_out=any(each.dropout for each in program.operations),
             lrs=np.array([each.lr for each in plans], np.float64),
             positive_weight=float(plan.positive_weight),
@@ -63,9 +64,10 @@ class KernelTrainer:
         pulls: Doubles | None = None,
         lr: float | None = None,
         runs: Integers | None = None,
+        steps: Integers | None = None,
     ) -> LocalResults:
         arguments = self.arguments(
-            weights, rows, clients, round_number, linear, private, pulls, lr, runs
+            weights, rows, clients, round_number, linear, private, pulls, lr, runs, steps
         )
         _entry_point()(*arguments)
         return LocalResults(*arguments[-1])
@@ -81,10 +83,12 @@ class KernelTrainer:
         pulls: Doubles | None = None,
         lr: float | None = None,
         runs: Integers | None = None,
+        steps: Integers | None = None,
     ) -> tuple[Any, ...]:
         """Those of `train_clients`, always in the same types, layout and dimensions."""
         if private is None:
             rows = rows.by_row()
+            steps = self._plan.steps(rows.sizes) if steps is None else steps
         first_rows, visits = self._visits(rows)
         count, size, members = len(clients), self._program.size, len(first_rows)
         plan = self._kernel_plan
@@ -106,7 +110,7 @@ class KernelTrainer:
             packed(clients, np.int64),
             runs,
             origins,
-            packed(self._plan.steps(rows.sizes) if private is None else private.steps, np.int64),
+            packed(steps if private is None else private.steps, np.int64),
             self._no_linear if linear is None else packed(linear, np.float32),
             _NO_PULLS if pulls is None else packed(pulls, np.float64),
             _NO_WEIGHTS if rows.weights is None else packed(rows.weights, np.float32),

@@ -48,6 +48,7 @@ class TorchTrainer:
         pulls: Doubles | None = None,
         lr: float | None = None,
         runs: Integers | None = None,
+        steps: Integers | None = None,
     ) -> LocalResults:
         if runs is not None:
             (weights,) = weights  # Runs on torch are never stacked.
@@ -57,15 +58,16 @@ class TorchTrainer:
         )
         if private is None:
             rows = rows.by_row()
+        counts = self._plan.steps(rows.sizes) if steps is None else steps
         with isolated():
             network = self._plain if private is None else self._by_row.network
             for k, client in enumerate(clients.tolist()):
                 size, first = int(rows.sizes[k]), Moment(int(round_number), client, 0)
                 gather = self._gatherer(rows, int(rows.starts[k]))
                 if private is None:
-                    steps = self._plain_steps(gather, size, first)
+                    taken = self._plain_steps(gather, size, first, int(counts[k]))
                 else:
-                    steps = self._private_steps(gather, size, first, private, k)
+                    taken = self._private_steps(gather, size, first, private, k)
                 with network.code.user_errors():
                     network.load(weights[k] if weights.ndim > 1 else weights)
                     start = network.flatten()
@@ -73,7 +75,7 @@ class TorchTrainer:
                         own = None if linear is None else linear[k]
                         pull = 0.0 if pulls is None else float(pulls[k])
                         rate = self._plan.lr if lr is None else float(lr)
-                        tallies[k] = self._descend(network, steps, own, pull, rate)
+                        tallies[k] = self._descend(network, taken, own, pull, rate)
                     with np.errstate(all="ignore"):
                         np.subtract(network.flatten(), start, out=updates[k])
         clipped, seen = tallies.T[1:].astype(np.int64, order="C")
@@ -98,9 +100,8 @@ class TorchTrainer:
 
         return gather
 
-    def _plain_steps(self, gather: Gather, size: int, first: Moment) -> Steps:
+    def _plain_steps(self, gather: Gather, size: int, first: Moment, steps: int) -> Steps:
         plan, order = self._plan, np.empty(size, np.int64)
-        steps = int(plan.steps(np.array(size)))
         _seed_module(plan.seed, first)
         for step in range(steps):
             moment = first._replace(step=step)
@@ -147,6 +148,8 @@ class TorchTrainer:
                     lr=lr, beta1=BETA1, beta2=BETA2, eps=EPSILON,
                     amsgrad=False, weight_decay=0.0, maximize=False,
                 )  # fmt: skip
+            elif plan.momentum:
+                weights.sub_(means.mul_(plan.momentum).add_(gradient) * lr)
             else:
                 weights.sub_(gradient * lr)
         return totals

@@ -1,0 +1,55 @@
+"""Rules that make one update from all of a round's, and withstand a share of attackers.
+
+They give every client one vote, since an attacker could claim any number of patients. An update
+that is not finite counts as the farthest.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from fedcvr_ray.arrays import Doubles, Floats
+from fedcvr_ray.settings import Settings
+
+MOST_FOR_KRUM = 5_000
+"""Krum holds the distance between every two updates of a round."""
+
+
+def median(updates: Floats) -> Doubles:
+    """The middle value of each coordinate."""
+    return _mean_without_extremes(updates, (len(updates) - 1) // 2)
+
+
+def trimmed_mean(updates: Floats, tolerated: float) -> Doubles:
+    """Each coordinate's mean, without the `tolerated` share of its lowest and highest values."""
+    return _mean_without_extremes(updates, int(tolerated * len(updates)))
+
+
+def krum(updates: Floats, tolerated: float) -> Doubles:
+    """The update that is closest to its n - f - 2 nearest others, where f may be attackers."""
+    count, points = len(updates), updates.astype(np.float64)
+    nearest = max(1, count - int(tolerated * count) - 2)
+    products = points @ points.T
+    squares = products.diagonal()
+    distances = np.sort(squares[:, None] + squares - 2 * products, axis=1)
+    scores = distances[:, 1 : nearest + 1].sum(axis=1)
+    chosen: Doubles = points[np.where(np.isfinite(scores), scores, np.inf).argmin()]
+    return chosen
+
+
+def _mean_without_extremes(updates: Floats, dropped: int) -> Doubles:
+    # Sorting rows is vectorised, and so several times as fast as partitioning columns.
+    columns = updates.T.copy()
+    columns.sort(axis=1)
+    mean: Doubles = columns[:, dropped : len(updates) - dropped].mean(axis=1, dtype=np.float64)
+    return mean
+
+
+def rule(settings: Settings) -> Callable[[Floats], Doubles]:
+    """The rule that `aggregator` names. `mean` is none of these, as it needs no single update."""
+    if settings.aggregator == "median":
+        return median
+    assert settings.tolerated is not None
+    named = {"trimmed-mean": trimmed_mean, "krum": krum}[settings.aggregator]
+    return partial(named, tolerated=settings.tolerated)

@@ -1,0 +1,29 @@
+import numpy as np
+import pytest
+from scipy import stats
+from scipy.spatial.distance import cdist
+
+from fedcvr_ray.settings import Settings
+from fedcvr_ray.strategies.aggregators import krum, median, rule, trimmed_mean
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 9, 10, 57])
+@pytest.mark.parametrize("tolerated", [0, 0.2, 0.49])
+def test_each_rule_equals_scipys(count, tolerated):
+    updates = np.random.default_rng(count).standard_t(2, (count, 23)).astype(np.float32)
+    exact = updates.astype(float)
+    np.testing.assert_allclose(median(updates), np.median(exact, axis=0))
+    np.testing.assert_allclose(trimmed_mean(updates, tolerated), stats.trim_mean(exact, tolerated))
+    nearest = max(1, count - int(tolerated * count) - 2)
+    distances = cdist(exact, exact, "sqeuclidean")
+    scores = [sum(sorted(np.delete(row, k))[:nearest]) for k, row in enumerate(distances)]
+    np.testing.assert_array_equal(krum(updates, tolerated), exact[np.argmin(scores)])
+
+
+@pytest.mark.parametrize("name", ["median", "trimmed-mean", "krum"])
+@pytest.mark.parametrize("wild", [np.nan, np.inf, -np.inf, 1e30])
+def test_a_tolerated_share_of_wild_updates_is_ignored(name, wild):
+    updates = np.random.default_rng(0).uniform(1, 2, (10, 6)).astype(np.float32)
+    updates[[0, 7]] = wild
+    with np.errstate(invalid="ignore"):
+        assert (abs(rule(Settings(aggregator=name))(updates) - 1.5) <= 0.5).all()
