@@ -260,7 +260,9 @@ def _attackers_note(mechanism: Private, settings: Settings) -> str:
 def _own_budgets(settings: Settings) -> str:
     if not settings.site_epsilon:
         return ""
-    stated = "all rows get the smallest" if settings.strategy == "pooled" else "the largest is stated"
+    stated = (
+        "all rows get the smallest" if settings.strategy == "pooled" else "the largest is stated"
+    )
     return f" Some sites have an ε of their own ({settings.site_epsilon}), and {stated}."
 
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from fedcvr_ray.algorithm.run import Run
-from fedcvr_ray.datasets import members
 from fedcvr_ray.arrays import Doubles, Integers
+from fedcvr_ray.datasets import members
 from fedcvr_ray.datasets.clients.layout import Layout, plan_layout
 from fedcvr_ray.datasets.loading import load_dataset
 from fedcvr_ray.datasets.reading.named import NO_COLUMNS, Named
@@ -27,8 +27,8 @@ from fedcvr_ray.privacy.planning import (
     public_key,
     update_noise,
 )
-from fedcvr_ray.settings import Settings, score_column
 from fedcvr_ray.privacy.site_budgets import site_budgets
+from fedcvr_ray.settings import Settings, score_column
 from fedcvr_ray.strategies.aggregators import MOST_FOR_KRUM
 from fedcvr_ray.strategies.choice import StrategyChoice
 from fedcvr_ray.strategies.rates import RateFacts, rate_rule
@@ -197,6 +197,7 @@ class Planner:
     def final_model(self, settings: Settings) -> Model:
         """The model that the run's stored weights belong to."""
         return self._model(replace(settings, model=model_name(settings)))
+
     def _learners(self, settings: Settings, layout: Layout) -> tuple[Integers, Doubles | None]:
         """The patients of each client that trains, and its own ε if some sites have one."""
         targets = self._targets(settings, layout)

@@ -7,7 +7,7 @@ import pytest
 import fedcvr_ray
 from fedcvr_ray.privacy.statement import methods_paragraph
 
-SCHEMA = {"label": {"name": "event"}, "features": {"x": {"centre": 0, "scale": 1}}}
+SCHEMA = {"label": {"name": "event", "above": 0}, "features": {"x": {"centre": 0, "scale": 1}}}
 FAINT = {"mechanism": "record", "sigma": 1e-6, "server_lr": 5, "rounds": 8}
 
 

@@ -44,7 +44,9 @@ NARROWED = {
     "batch_size": st.integers(16, 5000),
     "sampling_rate": st.floats(0.05, 1),
     "finetune_epochs": st.integers(0, 2),
-    "site_epsilon": st.dictionaries(st.sampled_from(["cleveland", "hungarian"]), st.floats(0.2, 10)),
+    "site_epsilon": st.dictionaries(
+        st.sampled_from(["cleveland", "hungarian"]), st.floats(0.2, 10)
+    ),
     "attackers": st.floats(0.25, 0.6),
     "client_momentum": st.floats(0, 0.95),
     "weight_decay": st.floats(0, 1),
@@ -224,7 +226,10 @@ SIGN_FLIP = {"attack": "sign-flip", "attackers": 0.4}
         ({"partition": "dirichlet", "clients": 9}, "holds holds holds holds"),
         ({"partition": "dirichlet", "clients": 9, "benchmark_data": False}, "void void void void"),
         ({"site_epsilon": {"cleveland": 4, "hungarian": 0.3}}, "refused refused holds refused"),
-        ({"site_epsilon": {"cleveland": 0.3}, "strategy": "pooled"}, "refused refused holds refused"),
+        (
+            {"site_epsilon": {"cleveland": 0.3}, "strategy": "pooled"},
+            "refused refused holds refused",
+        ),
     ],
     ids=str,
 )
