@@ -19,7 +19,7 @@ from fedcvr_ray.datasets.reading.named import NO_COLUMNS, Named
 from fedcvr_ray.datasets.sites import Dataset
 from fedcvr_ray.errors import InputError, suggestion
 from fedcvr_ray.privacy.conditions import DataFacts
-from fedcvr_ray.privacy.mechanisms.base import INPUT_BOUND, Mechanism, Private
+from fedcvr_ray.privacy.mechanisms.base import INPUT_BOUND, Mechanism, Private, fixed_clip
 from fedcvr_ray.privacy.planning import (
     mechanism_class,
     participation,
@@ -149,8 +149,8 @@ class Planner:
             # The loss curves by at most a quarter of the inputs' norm times their weighted norm.
             norm = math.sqrt(inputs)
             if settings.bound == "inputs":
-                norm = min(norm, float(settings.clip or 0) if kind.by_patient else INPUT_BOUND)
-            stable = 4 / (norm * settings.client_lr * steps) / (1 if weights == inputs else 2)
+                norm = min(norm, fixed_clip(settings) if kind.by_patient else INPUT_BOUND)
+            stable = 4 / max(norm * settings.client_lr * steps, 1e-30) / (1 if weights == inputs else 2)
             noise = update_noise(settings, sizes, int(patients), targets)
             pull = (settings.mu or 0) * settings.client_lr * steps
             facts = RateFacts(settings.rounds, inputs, weights, noise, stable, pull)
