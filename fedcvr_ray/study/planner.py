@@ -150,7 +150,9 @@ class Planner:
             norm = math.sqrt(inputs)
             if settings.bound == "inputs":
                 norm = min(norm, fixed_clip(settings) if kind.by_patient else INPUT_BOUND)
-            stable = 4 / max(norm * settings.client_lr * steps, 1e-30) / (1 if weights == inputs else 2)
+            stable = (
+                4 / max(norm * settings.client_lr * steps, 1e-30) / (1 if weights == inputs else 2)
+            )
             noise = update_noise(settings, sizes, int(patients), targets)
             pull = (settings.mu or 0) * settings.client_lr * steps
             facts = RateFacts(settings.rounds, inputs, weights, noise, stable, pull)

@@ -18,7 +18,10 @@ from hypothesis import strategies as st
 
 from fedcvr_ray import InputError
 from fedcvr_ray.settings import BASELINES, DECLARED
+from fedcvr_ray.strategies.base import overridden
 from fedcvr_ray.strategies.recipes import BUILT_IN
+from fedcvr_ray.streams import stream
+from fedcvr_ray.study.study import rivals
 from fedcvr_ray.training.kernel.trainer import KernelTrainer
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -32,13 +35,13 @@ NARROWED = {
     "sites": st.sampled_from(["cardio5", "flamby", "synthetic"]),
     "schema": st.just("cardio"),
     "site_column": st.none(),
+    "holdout_by": st.none(),
+    "site_count": st.integers(2, 3),
     "holdout": st.sampled_from(["cleveland", "switzerland"]),
     "model": st.sampled_from(["logistic", "mlp-7", "mlp-17-3-9", OWN_MODEL]),
-    "strategy": st.sampled_from([*BUILT_IN, *BUILT_IN, *BASELINES, OWN_STRATEGY]),
-    "clients": st.integers(4, 60),
+    "clients": st.integers(12, 60),
     "clients_per_round": st.integers(1, 20),
     "rows_per_client": st.integers(1, 40),
-    "rounds": st.integers(1, 4),
     "local_epochs": st.integers(1, 2),
     "local_steps": st.integers(1, 6),
     "batch_size": st.integers(16, 5000),
@@ -50,6 +53,7 @@ NARROWED = {
     "attackers": st.floats(0.25, 0.6),
     "client_momentum": st.floats(0, 0.95),
     "weight_decay": st.floats(0, 1),
+    "client_lr": st.floats(1e-6, 1e6),
     "q": st.floats(0, 5),
     "delta": st.floats(1e-9, 1e-2),
 }
@@ -58,8 +62,8 @@ NOISE = {
     "epsilon": st.floats(0.2, 10),
     "epsilon_patient": st.floats(0.2, 10),
 }
-ALWAYS = ("strategy", "rounds")
-OTHERS = sorted(DECLARED.keys() - {*ALWAYS, *NOISE, "mechanism"})
+STRATEGIES = [*BUILT_IN, *BUILT_IN, *BASELINES, OWN_STRATEGY]
+OTHERS = sorted(DECLARED.keys() - {*NOISE, "rounds", "mechanism", "strategy"})
 MECHANISMS = ("local", "central", "record", "secure")
 NEEDS = {
     "attack": ["attackers"],
@@ -70,23 +74,37 @@ NEEDS = {
     "stragglers": ["local_steps"],
 }
 """Settings that mean little without another, which is therefore drawn with them."""
+NOT_SECURE = {"aggregator", "local_steps", "client_momentum", "finetune_epochs", "weighting"}
 MOST_REFUSED = 0.3
+
+
+def only_at_server(strategy):
+    return strategy in BUILT_IN and overridden(BUILT_IN[strategy]()) <= {"init", "step"}
 
 
 @st.composite
 def drawn_settings(draw):
-    random = np.random.default_rng(draw(st.integers(0, 2**32)))
-    names = [*ALWAYS, *random.choice(OTHERS, random.integers(2, 9), replace=False).tolist()]
+    kinds = {name: NARROWED.get(name, st.from_type(DECLARED[name].type)) for name in OTHERS}
+    values = draw(st.fixed_dictionaries(kinds | NOISE | {"rounds": st.integers(1, 4)}))
+    # Hypothesis repeats most of a draw in the next, so which values are used follows from all.
+    random = stream(0, repr(values))
+    names = random.choice(OTHERS, random.integers(2, 9), replace=False).tolist()
     names += [other for name in names for other in NEEDS.get(name, [])]
-    kinds = {name: NARROWED.get(name, st.from_type(DECLARED[name].type)) for name in names}
-    chosen = {"mechanism": random.choice(MECHANISMS, p=[0.3, 0.25, 0.35, 0.1]).item()}
-    noise = random.choice([*NOISE], p=[0.6, 0.2, 0.2]).item()
-    if "site_epsilon" in names:
-        chosen["mechanism"], noise = "record", "epsilon"
-    if "client_momentum" in names:
-        chosen["client_optimizer"] = "sgd"
-    chosen[noise] = 0 if noise == "sigma" and random.random() < 0.2 else draw(NOISE[noise])
-    return chosen | draw(st.fixed_dictionaries(kinds))
+    names = [*{min(rivals([name])): name for name in names}.values()]  # One of two alternatives.
+    strategy, mechanism = (random.choice(each).item() for each in (STRATEGIES, MECHANISMS))
+    chosen, noise = {"strategy": strategy, "mechanism": mechanism}, random.choice([*NOISE]).item()
+    if random.random() < 0.85:  # Most draws avoid the refusals that have tests of their own.
+        if not only_at_server(strategy) or NOT_SECURE.intersection(names):
+            chosen["mechanism"] = random.choice(MECHANISMS, p=[0.3, 0.2, 0.5, 0]).item()
+        if "site_epsilon" in names:
+            chosen["mechanism"], noise = "record", "epsilon"
+        elif strategy in BASELINES[2:] or random.random() < 0.6:
+            noise = "sigma"
+        values["local_steps"] += "stragglers" in names
+        chosen |= {"client_optimizer": "sgd"} if "client_momentum" in names else {}
+    if random.random() < 0.15:
+        values["sigma"] = 0
+    return chosen | {name: values[name] for name in (*names, noise, "rounds")}
 
 
 def gaussian_epsilon(sigma, rate, steps, delta, replaced, opening):
@@ -187,7 +205,7 @@ def test_a_draw_runs_soundly_or_is_refused(planned):
     outcomes = Counter()
 
     @settings(
-        max_examples=int(os.environ.get("FEDCVR_DRAWS", "40")),
+        max_examples=int(os.environ.get("FEDCVR_DRAWS", "80")),
         suppress_health_check=list(HealthCheck),
     )
     @given(drawn_settings())
