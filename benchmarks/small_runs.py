@@ -11,7 +11,7 @@ CASES: dict[str, tuple[product.Values, tuple[int, int], int]] = {
     "`secure`": ({"mechanism": "secure"}, HEART, 400),
     "`record`": ({"mechanism": "record"}, HEART, 400),
     "`central`, 500 clients": ({"mechanism": "central", "clients": 500}, HEART, 400),
-    "`secure` on `ist`": ({"mechanism": "secure", "sites": "ist"}, STROKE, 100),
+    "`secure` on `ist`": ({"mechanism": "secure", "sites": "ist"}, STROKE, 400),
 }
 
 

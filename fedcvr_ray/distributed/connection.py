@@ -5,9 +5,11 @@ import os
 import secrets
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from fedcvr_ray.distributed import environment
 from fedcvr_ray.distributed.capacity import BATCH_BYTES, Capacity
@@ -82,8 +84,22 @@ def _started(scratch: Path, capacity: Capacity, data_bytes: int) -> Iterator[Non
                 include_dashboard=False,
                 object_store_memory=object_store_bytes(data_bytes, capacity.memory),
             )
+        _end_idle_services(scratch)
         with watched(scratch):
             yield
+
+
+def _end_idle_services(scratch: Path) -> None:
+    """Ends our Ray's autoscaler and log monitor, which `ray.init` has no option to leave out.
+
+    Neither has work here. They take 2% of a core, and the first delays the shutdown by a second.
+    """
+    for child in psutil.Process().children():
+        with suppress(Exception):  # On macOS, psutil may raise OSError or SystemError as well.
+            words = child.cmdline()
+            is_ours = any(str(scratch) in word for word in words)
+            if is_ours and {"monitor.py", "log_monitor.py"} & {Path(word).name for word in words}:
+                child.kill()
 
 
 @contextmanager
