@@ -62,8 +62,8 @@ def patients_behind(test: HeldOut, inputs: Sequence[Input]) -> Integers:
     # Read as sign and magnitude, a float's bits order like the float. The site comes first.
     bits = columns.view(np.int32)
     keys = group_numbers(test.bounds) * 2**32 + np.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
-    medians = np.sort(keys, axis=1)[:, test.bounds[:-1] + sizes // 2]
-    counts = count_patients(test.patients, test.bounds, keys != np.repeat(medians, sizes, axis=1))
+    medians = np.sort(keys, axis=1)[:, np.repeat(test.bounds[:-1] + sizes // 2, sizes)]
+    counts = count_patients(test.patients, test.bounds, keys != medians)
     # Scaling leaves a code above zero, and a gap at most zero.
     coded = np.array([one.level is not None for one in inputs])
     with_code = count_patients(test.patients, test.bounds, columns[coded] > 0)
