@@ -5,6 +5,8 @@ from typing import Literal, get_args
 FEWEST_PEOPLE = 5
 """What is shared shows no count, code or figure that rests on fewer people than this."""
 
+LabelKind = Literal["binary", "classes", "number", "survival"]
+
 Metric = Literal[
     "auc", "within_auc", "site_auc", "worst_site_auc", "auprc", "f1",
     "precision", "recall", "accuracy", "site_accuracy", "brier", "log_loss",

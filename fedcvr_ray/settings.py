@@ -24,7 +24,7 @@ NETWORK_BASELINES = ("site-only", "pooled")
 """These train the study's own model, and can do so privately."""
 SCORE_PREFIX = "column:"
 BUILT_IN_SITES = ("cardio5", "ist", "flamby", "synthetic")
-BUILT_IN_SCHEMAS = ("cardio", "ist", "ist-early-death")
+BUILT_IN_SCHEMAS = ("cardio", "ist", "ist-early-death", "ist-recovery", "ist-survival")
 NOISE_SETTINGS = ("sigma", "epsilon", "epsilon_patient")
 """The three ways to set the noise. A run has one."""
 

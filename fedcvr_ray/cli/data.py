@@ -7,14 +7,16 @@ import sys
 import textwrap
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from fedcvr_ray.cli.flags import given_units
 from fedcvr_ray.errors import InputError
+from fedcvr_ray.measures import LabelKind
 
 DESCRIBED_SITES = 10
 """More sites than this are described together."""
 LISTED_COLUMNS = 30
+_ADDED_UP = ("rows", "unlabelled_rows", "patients", "positives", "events", "censored", "duplicates")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,8 +42,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     schema = actions.add_parser("schema", help="draft a schema from the rows")
     schema.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="files, or a folder")
     schema.add_argument("--label", help="the label's column (default: by name, else the last)")
+    schema.add_argument(
+        "--kind",
+        choices=get_args(LabelKind),
+        help="what the label is (default: binary, or survival with --time)",
+    )
+    schema.add_argument(
+        "--time", metavar="COLUMN", help="the time until the event, or until the last contact"
+    )
+    schema.add_argument(
+        "--horizon", type=float, metavar="N", help="the time by which risks are wanted, in its unit"
+    )
     for flag, metavar, text in (
-        ("--positive", "VALUE", "the label's positive values"),
+        ("--positive", "VALUE", "the label's positive values, or those that mean an event"),
         ("--missing", "VALUE", "the label's values that mean that the outcome is unknown"),
         ("--features", "COLUMN", "the only columns to use (default: all that can be features)"),
         ("--exclude", "COLUMN", "columns not to use"),
@@ -94,8 +107,13 @@ def _together(summaries: list[dict[str, Any]]) -> dict[str, Any]:
     sizes, count = [summary["rows"] for summary in summaries], len(summaries)
     together: dict[str, Any] = {
         name: sum(summary[name] or 0 for summary in summaries)
-        for name in ("rows", "unlabelled_rows", "patients", "positives", "duplicates")
+        for name in _ADDED_UP
+        if name in summaries[0]
     }
+    if "mean" in summaries[0]:
+        together["mean"] = statistics.fmean([each["mean"] or 0 for each in summaries], sizes)
+    if classes := summaries[0].get("classes"):
+        together["classes"] = {c: sum(each["classes"][c] for each in summaries) for c in classes}
     for name in ("absent", "ignored"):
         sites = Counter(column for summary in summaries for column in summary[name])
         together[name] = [c if n == count else f"{c} (at {n:,} sites)" for c, n in sites.items()]
@@ -124,6 +142,7 @@ def _described(summary: dict[str, Any]) -> str:
     ]
     details = [
         ("sizes", summary.get("sizes")),
+        ("classes", _listed([f"{c} ({n:,})" for c, n in summary.get("classes", {}).items()])),
         ("unlabelled", count("unlabelled_rows")),
         ("patients", count("patients")),
         ("gaps", _listed(gaps) or "none"),
@@ -131,8 +150,16 @@ def _described(summary: dict[str, Any]) -> str:
         ("ignored", _listed(summary["ignored"])),
         ("duplicates", count("duplicates")),
     ]
-    heading = "{site}: {rows:,} rows, {positives:,} positive".format(**summary)
-    heading += f" ({summary['positives'] / summary['rows']:.1%})" if summary["rows"] else ""
+    heading = "{site}: {rows:,} rows".format(**summary)
+    if "positives" in summary:
+        heading += f", {summary['positives']:,} positive"
+        heading += f" ({summary['positives'] / summary['rows']:.1%})" if summary["rows"] else ""
+    elif "events" in summary:
+        heading += ", {events:,} events by the horizon, {censored:,} censored before it".format(
+            **summary
+        )
+    elif summary.get("mean") is not None:
+        heading += f", mean label {summary['mean']:.4g}"
     lines = [
         textwrap.fill(text, 100, initial_indent=f"  {title:12}", subsequent_indent=" " * 14)
         for title, text in details
@@ -147,6 +174,9 @@ def _draft(args: argparse.Namespace) -> None:
     draft = draft_schema(
         args.paths,
         label=args.label,
+        kind=args.kind,
+        time=args.time,
+        horizon=args.horizon,
         positive=args.positive,
         missing=args.missing,
         features=args.features,

@@ -31,6 +31,7 @@ from fedcvr_ray.datasets.reading.identifiers import (
     read_sites,
     repeating_identifiers,
 )
+from fedcvr_ray.datasets.reading.label_cells import check_learnable
 from fedcvr_ray.datasets.reading.named import (
     NO_COLUMNS,
     Named,
@@ -38,7 +39,7 @@ from fedcvr_ray.datasets.reading.named import (
     read_named,
     without_named,
 )
-from fedcvr_ray.datasets.reading.rows import Reading, one_class_error, read_rows
+from fedcvr_ray.datasets.reading.rows import Reading, read_rows
 from fedcvr_ray.datasets.reading.schema_file import BUNDLED, SchemaSource, load_schema, parse_schema
 from fedcvr_ray.datasets.reading.sheet import Sheet
 from fedcvr_ray.datasets.schema import Schema, name_key, schema_text
@@ -263,6 +264,7 @@ def _read_file(
         patients = read_patients(sheet, schema.patient, schema.missing)
         return _File(read, patients, None, doubts, columns)
     explained += (*schema.not_patient, schema.label.name, *schema.label.other_names)
+    explained += (schema.label.time,) if schema.label.time else ()
     repeating = repeating_identifiers(sheet, owners, explained, schema.missing)
     return _File(read, None, next(repeating, None), doubts, columns)
 
@@ -272,14 +274,10 @@ def _assemble(
 ) -> Dataset:
     """Adds what depends on all sites together. The files' rows are in the order of the sites'."""
     labels = np.concatenate([site.labels for site in sites])
-    if (unlabelled := np.count_nonzero(np.isnan(labels))) == len(labels):
-        raise InputError(
-            f"No row has a label: every cell of {schema.label.name} is a gap. Check that column, "
-            "and the schema's `missing`."
-        )
-    if (first := np.nanmin(labels)) == np.nanmax(labels):
-        held = sorted({value for file in files for value in file.read.only_class})
-        raise one_class_error(schema, bool(first), held, bool(unlabelled))
+    held = sorted({value for file in files for value in file.read.only_class})
+    check_learnable(schema.label, labels, held)
+    unlabelled = np.count_nonzero(np.isnan(labels))
+
     if columns := [file.patients for file in files if file.patients is not None]:
         sizes = [len(site.labels) for site in sites]
         patients = ranks(columns)

@@ -9,11 +9,15 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Interval
 
+from fedcvr_ray.measures import LabelKind
+
 LARGEST = 1e15
 """No value or constant is larger, so that a scaled value always fits a float32."""
 OTHER = 2.0**50
 """The raw value of every unlisted code of a category with `other`. No listed code is so large."""
 
+INTERVALS = 5
+"""The time until the horizon is cut into this many equal parts, unless the label lists others."""
 Number = Annotated[float, Interval(ge=-LARGEST, le=LARGEST)]
 Factor = Annotated[float, Interval(ge=1 / LARGEST, le=LARGEST)]
 Value = Number | str
@@ -82,7 +86,10 @@ class Feature:
 
 @dataclass(frozen=True)
 class Label:
-    """A row is positive if its value is one of `positive`, or else if it is `above` a number."""
+    """What is predicted. `LABEL_KEYS` says which keys go with each kind.
+
+    A row is positive, or has an event, if its value is one of `positive` or is `above` a number.
+    """
 
     name: str
     other_names: tuple[str, ...] = ()
@@ -91,6 +98,31 @@ class Label:
     above: Number | None = None
     missing: tuple[Value, ...] = ()
     """Values that mean that the outcome is not known, as an empty cell does."""
+    # These are left out of `repr`, on which the ids of stored runs with a binary label rest.
+    kind: LabelKind = field(default="binary", repr=False)
+    codes: tuple[Value, ...] = field(default=(), repr=False)
+    centre: Number = field(default=0.0, repr=False)
+    scale: Factor = field(default=1.0, repr=False)
+    range: tuple[Number, Number] | None = field(default=None, repr=False)
+    time: str | None = field(default=None, repr=False)
+    """The column with the time until the event, or until the last contact without one."""
+    horizon: Factor | None = field(default=None, repr=False)
+    intervals: tuple[Factor, ...] = field(default=(), repr=False)
+    """The times at which the intervals end. The horizon ends the last, listed or not."""
+
+    @property
+    def interval_ends(self) -> tuple[float, ...]:
+        assert self.horizon is not None
+        equal = [float(f"{self.horizon * part / INTERVALS:.6g}") for part in range(1, INTERVALS)]
+        return (*(end for end in self.intervals or equal if end < self.horizon), self.horizon)
+
+
+LABEL_KEYS: dict[str, tuple[str, ...]] = {
+    "binary": ("negative", "positive", "above"),
+    "classes": ("codes",),
+    "number": ("centre", "scale", "range"),
+    "survival": ("negative", "positive", "above", "time", "horizon", "intervals"),
+}
 
 
 @dataclass(frozen=True)
@@ -144,6 +176,7 @@ class Schema:
     def spellings(self) -> list[tuple[str, str]]:
         """Each name that a file's column may have, as a key, beside the schema's name for it."""
         described: list[tuple[str, Feature | Label]] = [*self.columns.items()]
+        described += [(self.label.time, Feature())] if self.label.time else []
         return [
             (name_key(spelling), name)
             for name, column in [*described, (self.label.name, self.label)]
@@ -169,7 +202,9 @@ class Schema:
 def schema_table(schema: Schema) -> dict[str, Any]:
     """The schema in the shape of its TOML file, without the keys that have their defaults."""
     features = {name: _stated(feature) for name, feature in schema.features.items()}
-    tables = {"label": _stated(schema.label), "features": features}
+    label = _stated(schema.label, scaled=schema.label.kind == "number")
+    first = {key: label[key] for key in ("name", "kind") if key in label}
+    tables = {"label": first | label, "features": features}
     return {"public": schema.public} | _stated(schema) | tables
 
 
@@ -181,12 +216,12 @@ def schema_text(schema: Schema) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _stated(part: Schema | Label | Feature) -> dict[str, Any]:
+def _stated(part: Schema | Label | Feature, scaled: bool = True) -> dict[str, Any]:
     return {
         key.name: value
         for key in fields(part)
         if (value := getattr(part, key.name)) != {}
-        and (value != key.default or key.name in ("centre", "scale"))
+        and (value != key.default or (scaled and key.name in ("centre", "scale")))
     }
 
 

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcvr_ray.arrays import Doubles, Floats, Integers
+from fedcvr_ray.datasets.labels import strata
 from fedcvr_ray.datasets.roster import Roster
 from fedcvr_ray.datasets.scaling import fixed_scaler
-from fedcvr_ray.datasets.schema import Schema
+from fedcvr_ray.datasets.schema import Schema, schema_text
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,7 @@ class Site:
     features: Floats = field(repr=False)
     """The model's inputs under `fixed` preprocessing."""
     labels: Floats = field(repr=False)
+    """See `datasets.labels`."""
     absent: tuple[str, ...] = ()
     ignored: tuple[str, ...] = ()
     patients: Integers | None = field(default=None, repr=False)
@@ -45,6 +47,11 @@ class Site:
     """Its position in the data set, which keys its split. `Dataset` sets it."""
     also_elsewhere: Integers | None = field(default=None, repr=False)
     """Those of its patients who have rows at another site too, if any. `Dataset` sets it."""
+    label_kind: str = "binary"
+
+    @property
+    def strata(self) -> Floats:
+        return strata(self.label_kind, self.labels)
 
     @cached_property
     def roster(self) -> Roster:
@@ -82,7 +89,8 @@ def make_site(
     absent: tuple[str, ...] = (),
     ignored: tuple[str, ...] = (),
 ) -> Site:
-    return Site(name, values, fixed_scaler(schema).apply(values), labels, absent, ignored)
+    features = fixed_scaler(schema).apply(values)
+    return Site(name, values, features, labels, absent, ignored, label_kind=schema.label.kind)
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,6 +134,8 @@ class Dataset:
     def digest(self) -> str:
         """A hash of the schema and of each site's name and rows, however they were saved."""
         digest = hashlib.sha256(repr((self.schema, self.repeating_identifier)).encode())
+        if self.schema.label.kind != "binary":
+            digest.update(schema_text(self.schema).encode())
         for site in self.sites:
             digest.update(repr((site.name, site.values.shape)).encode())
             digest.update(site.values.ravel().data)

@@ -90,7 +90,7 @@ def _divide(site: Site, places: Integers, settings: Settings, share: float, part
         if settings.split == "flamby" and part == "test":
             by_label, seed = _flamby_split, FLAMBY_SEED
         # A patient with no label goes with the negative ones.
-        own = by_label(np.nan_to_num(site.roster.highest(site.labels)[places]), share, seed)
+        own = by_label(np.nan_to_num(site.roster.highest(site.strata)[places]), share, seed)
     if site.also_elsewhere is None:
         return Split(places[own.training], places[own.held_out])
     return Split(
@@ -152,12 +152,12 @@ def _draw_counts(counts: Integers, total: int, rng: np.random.RandomState) -> In
 def _split(labels: Floats, share: float, seed: int) -> Split:
     if len(labels) > _CACHED_ROWS:
         return stratified_split(labels, share, seed)
-    return _cached_split(labels.astype(bool).tobytes(), share, seed)
+    return _cached_split(labels.astype(np.uint8).tobytes(), share, seed)
 
 
 @lru_cache(maxsize=32)
 def _cached_split(labels: bytes, share: float, seed: int) -> Split:
-    split = stratified_split(np.frombuffer(labels, bool), share, seed)
+    split = stratified_split(np.frombuffer(labels, np.uint8), share, seed)
     for rows in split:
         rows.setflags(write=False)
     return split

@@ -12,7 +12,7 @@ import pandas as pd
 from fedcvr_ray.arrays import Floats
 from fedcvr_ray.datasets.reading.doubts import Doubt
 from fedcvr_ray.datasets.scaling import measurements
-from fedcvr_ray.datasets.schema import Schema, name_key
+from fedcvr_ray.datasets.schema import Label, Schema, name_key, spelled
 from fedcvr_ray.datasets.sites import Dataset, Site
 from fedcvr_ray.measures import FEWEST_PEOPLE
 
@@ -33,14 +33,27 @@ def site_summary(site: Site, schema: Schema) -> dict[str, Any]:
         "rows": rows,
         "unlabelled_rows": site.unlabelled_rows,
         "patients": None if site.patients is None else site.roster.size,
-        "positives": int(np.count_nonzero(site.labels)),
-        "prevalence": np.count_nonzero(site.labels) / rows if rows else None,
+        **_label_summary(site, schema.label),
         "missing": dict(zip(schema.features, gaps.tolist(), strict=True)),
         "absent": list(site.absent),
         "ignored": list(site.ignored),
         "duplicates": int(pd.DataFrame({"row": hashes, "label": site.labels}).duplicated().sum()),
         "warnings": [str(doubt) for doubt in site_doubts(site, schema)],
     }
+
+
+def _label_summary(site: Site, label: Label) -> dict[str, Any]:
+    labels, rows = site.labels, len(site.labels)
+    if label.kind == "classes":
+        counts = np.bincount(labels.astype(int), minlength=len(label.codes))
+        return {"classes": dict(zip(map(spelled, label.codes), counts.tolist(), strict=True))}
+    if label.kind == "number":
+        return {"mean": label.centre + label.scale * labels.mean(dtype=float) if rows else None}
+    positives = int(np.count_nonzero(labels > 0))
+    if label.kind == "survival":
+        followed = int(np.count_nonzero(labels == -np.float32(label.interval_ends[-1])))
+        return {"events": positives, "censored": rows - positives - followed}
+    return {"positives": positives, "prevalence": positives / rows if rows else None}
 
 
 def patient_notes(dataset: Dataset) -> list[str]:
@@ -83,10 +96,23 @@ def site_doubts(site: Site, schema: Schema) -> list[Doubt]:
     doubts += [
         Doubt(text, site.name, text) for text in near_misses(site.absent, site.ignored, schema)
     ]
-    if site.labels.min() == site.labels.max():
-        text = "every row has the same label, so the site has no AUC of its own."
+    if text := _label_doubt(site, schema.label):
         doubts.append(Doubt(text, site.name, text))
     return doubts
+
+
+def _label_doubt(site: Site, label: Label) -> str | None:
+    if label.kind == "survival":
+        text = "no row has an event, so the site has no concordance of its own."
+        return None if site.strata.any() else text
+    if label.kind == "number":
+        far = len(site.labels) >= FEWEST_PEOPLE and abs(np.median(site.labels)) > 2 * USUAL
+        return "most labels lie far from the label's centre. Check their unit and scale." * bool(
+            far
+        )
+    if site.labels.min() == site.labels.max():
+        return "every row has the same label, so the site has no AUC of its own."
+    return None
 
 
 def unit_mix_ups(values: Floats, schema: Schema) -> Iterator[tuple[str, str, str]]:

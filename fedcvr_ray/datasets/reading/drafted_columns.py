@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from fedcvr_ray.arrays import Doubles, Integers
 from fedcvr_ray.datasets.reading.cells import TRUTH_WORDS, read_numbers, word_keys
+from fedcvr_ray.datasets.reading.schema_file import MAX_CLASSES
 from fedcvr_ray.datasets.reading.sheet import NUMBER
 from fedcvr_ray.datasets.schema import LARGEST, Feature, Label, Value, spelled, word_key
 from fedcvr_ray.errors import InputError
@@ -93,12 +94,8 @@ def draft_label(column: Column, asked: Sequence[Value], unknown: Sequence[Value]
     """Among more than two values, a rare one is listed only if the user names it."""
     if column.distinct > MAX_LABEL_VALUES:
         raise _not_binary(column, column.distinct)
-    positive, named_gaps = _named(column, asked), _named(column, unknown)
-    missing = tuple(
-        value
-        for value in column.people_by_value
-        if value in named_gaps or (value in (*GAP_NAMES, *GAP_CODES) and value not in positive)
-    )
+    positive = _named(column, asked)
+    missing = _gap_values(column, unknown, positive)
     values = [value for value in column.people_by_value if value not in missing]
     if not asked and {TRUTH_WORDS.get(str(value), value) for value in values} == {0, 1}:
         return Label(column.name, negative=(0.0,), positive=(1.0,), missing=missing)
@@ -113,6 +110,53 @@ def draft_label(column: Column, asked: Sequence[Value], unknown: Sequence[Value]
     if not positive or not negative:
         raise InputError(f"{_values_of(column)} Say which of them are positive with --positive.")
     return Label(column.name, negative=negative, positive=tuple(positive), missing=missing)
+
+
+def draft_classes(column: Column, unknown: Sequence[Value]) -> Label:
+    """A class that few people have is not listed, so training will ask what to do with it."""
+    if column.distinct > MAX_CLASSES:
+        raise InputError(
+            f"The label {column.name} has {column.distinct:,} distinct values, and {MAX_CLASSES} "
+            "classes are the most. Use --kind number, or name another column with --label."
+        )
+    missing = _gap_values(column, unknown)
+    codes = tuple(value for value in column.common if value not in missing)
+    if len(codes) < 2:
+        raise InputError(
+            f"{_values_of(column)} Classes need two values that {FEWEST_PEOPLE} or more people "
+            "have. Name another column with --label."
+        )
+    return Label(column.name, kind="classes", codes=codes, missing=missing)
+
+
+def draft_number_label(column: Column, unknown: Sequence[Value]) -> Label:
+    named = _named(column, unknown)
+    known = ~np.isin(column.numbers, [value for value in named if not isinstance(value, str)])
+    numeric = known.any() and len(column.words) <= len(column.numbers)
+    if not numeric or not (
+        scaled := _draft_number(column.numbers[known], column.number_people[known])
+    ):
+        raise InputError(
+            f"The label {column.name} does not hold numbers that differ between {FEWEST_PEOPLE} or "
+            "more people. Use another --kind, or name another column with --label."
+        )
+    words = [word for word in column.words.unique().to_pylist() if word in GAP_NAMES]
+    missing = tuple(dict.fromkeys([*named, *scaled.missing, *words]))
+    return Label(
+        column.name, kind="number", centre=scaled.centre, scale=scaled.scale, missing=missing
+    )
+
+
+def _gap_values(
+    column: Column, unknown: Sequence[Value], kept: Sequence[Value] = ()
+) -> tuple[Value, ...]:
+    """The values that the user named as unknown, and the usual markers unless they are `kept`."""
+    named = _named(column, unknown)
+    return tuple(
+        value
+        for value in column.people_by_value
+        if value in named or (value in (*GAP_NAMES, *GAP_CODES) and value not in kept)
+    )
 
 
 def _named(column: Column, names: Sequence[Value]) -> list[Value]:
@@ -142,11 +186,14 @@ def _not_binary(column: Column, count: int) -> InputError:
     if 2 < count <= MAX_LABEL_VALUES:
         return InputError(
             f"{_values_of(column)} Say which are positive with --positive, and which mean unknown "
-            "with --missing, or name another column with --label."
+            "with --missing. Or keep each as a class with --kind classes, or name another column "
+            "with --label."
         )
     return InputError(
         f"The label {column.name} has {count:,} distinct value(s) where 2 are expected, and an "
         "empty cell is an unknown outcome. Name the label with --label, or recode it as 0 and 1."
+        + " To predict it as it is, use --kind number or --kind classes."
+        * (count > 2)
     )
 
 

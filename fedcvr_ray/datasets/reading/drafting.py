@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from functools import partial
+from numbers import Real
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +20,10 @@ from fedcvr_ray.datasets.reading.doubts import once_each
 from fedcvr_ray.datasets.reading.drafted_columns import (
     Column,
     draft_category,
+    draft_classes,
     draft_feature,
     draft_label,
+    draft_number_label,
 )
 from fedcvr_ray.datasets.reading.files import files_in
 from fedcvr_ray.datasets.reading.formats import Source, read_sheet
@@ -36,18 +39,35 @@ from fedcvr_ray.datasets.reading.identifiers import (
     read_sites,
     repeating_identifiers,
 )
-from fedcvr_ray.datasets.reading.rows import feature_numbers, label_numbers, read_rows
+from fedcvr_ray.datasets.reading.label_cells import check_learnable, label_column
+from fedcvr_ray.datasets.reading.rows import feature_numbers, read_rows
 from fedcvr_ray.datasets.reading.schema_file import checked_schema
 from fedcvr_ray.datasets.reading.sheet import Sheet
-from fedcvr_ray.datasets.schema import OTHER, Feature, Label, Schema, Value, name_key, spelled
+from fedcvr_ray.datasets.schema import (
+    LABEL_KEYS,
+    LARGEST,
+    OTHER,
+    Feature,
+    Label,
+    Schema,
+    Value,
+    name_key,
+    spelled,
+)
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.measures import FEWEST_PEOPLE
 
 LABEL_NAMES = ("label", "target", "outcome", "diagnosis", "class", "event", "y", "num")
-# These three are matched against a name's key.
+# These four are matched against a name's key.
 _SEX = re.compile(r"(patient|pt|biological)?(sex|gender)(code|atbirth|m|f|male|female)?")
 _ONE_SEX = re.compile(r"(?:is|sex|gender)?(male|female)")
 _AGE = re.compile(r"(patient|pt|baseline)?age((in)?(y|yrs?|years?)|\(y\w*\)|at\w+)?")
+_FOLLOW_UP = re.compile(
+    r"(t|time|tte|(fu|followup|surv|survival|os|pfs|dfs|rfs|event|censor(ing)?)"
+    r"(time|duration|days|months|years)|followup|(time|days|months|years)"
+    r"(to(event|death|lastfollowup|lastcontact)|offollowup|(in)?(days|months|years)))"
+    r"(\(?(in)?(days|weeks|months|years)\)?)?"
+)
 
 PREFACE = """\
 # Drafted by `fedcvr data schema`. Check the label and each feature; docs/data.md lists the keys.
@@ -123,9 +143,13 @@ def draft_schema(
     missing: Sequence[Value] = (),
     features: Sequence[str] = (),
     exclude: Sequence[str] = (),
+    kind: str | None = None,
+    time: str | None = None,
+    horizon: float | None = None,
 ) -> Draft:
     """Only a wrong argument stops the draft. What training would refuse becomes a note."""
-    expected = [*([label] if label else LABEL_NAMES), site_column or "", patient or "", *features]
+    kind = _checked_kind(kind, positive, time, horizon)
+    expected = [*([label] if label else LABEL_NAMES), site_column, patient, time, *features]
     rows = _read(sources, site_column, {name_key(name) for name in expected if name})
     place = rows.sheets[0].place
     names: dict[str, str] = {}
@@ -136,6 +160,8 @@ def draft_schema(
         patient = names.pop(name_key(_find(names, patient, "patient", place)))
     if site_column:
         names.pop(name_key(site_column), None)
+    if time is not None:
+        time = names.pop(name_key(_find(names, time, "time", place)))
     if label is None:
         usual = (names[key] for key in LABEL_NAMES if key in names)
         label = next(usual, next((name for name in reversed(names.values()) if name), ""))
@@ -146,14 +172,23 @@ def draft_schema(
         others.remove(patient)
 
     people = np.arange(len(rows.sites)) if patient is None else rows.people(patient)[0]
-    rule = draft_label(rows.column(label, people), positive, missing)
-    labels = rows.numbers(label, lambda cells: label_numbers(cells, rule), np.inf)
+    column = rows.column(label, people)
+    if kind == "classes":
+        rule = draft_classes(column, missing)
+    elif kind == "number":
+        rule = draft_number_label(column, missing)
+    elif kind == "survival":
+        event = draft_label(column, positive, missing)
+        rule = replace(event, kind="survival", time=time, horizon=float(horizon or 0))
+    else:
+        rule = draft_label(column, positive, missing)
+    labels = rows.numbers(label, lambda cells: label_column(cells, rule, ()).numbers, np.inf)
     candidates = [name for name in asked or others if name not in excluded]
-    drafted, left_out, doubts = _draft_features(rows, candidates, people, labels, bool(asked))
+    drafted, left_out, doubts = _draft_features(rows, candidates, people, rule, labels, bool(asked))
     schema = Schema(rule, drafted, public, sex=_sex(drafted), age=_age(drafted), patient=patient)
     notes = [
         *_label_notes(rule, labels),
-        *(_patient_notes(rows, patient) if patient else _identifier_notes(rows, label)),
+        *(_patient_notes(rows, patient) if patient else _identifier_notes(rows, rule)),
         *left_out,
         *doubts,
         *_feature_notes(drafted),
@@ -161,6 +196,25 @@ def draft_schema(
         *["For a privacy guarantee, read the draft and set public = true."] * (not public),
     ]
     return Draft(schema, left_out, notes)
+
+
+def _checked_kind(
+    kind: str | None, positive: Sequence[Value], time: str | None, horizon: float | None
+) -> str:
+    timed = time is not None or horizon is not None
+    kind = kind or ("survival" if timed else "binary")
+    if kind not in LABEL_KEYS:
+        raise InputError(f"There is no --kind {kind!r}. Use one of: {', '.join(LABEL_KEYS)}.")
+    if timed and kind != "survival":
+        raise InputError("--time and --horizon go with --kind survival. Leave them out, or use it.")
+    if positive and "positive" not in LABEL_KEYS[kind]:
+        raise InputError(f"--kind {kind} has no positive values. Leave --positive out.")
+    if kind == "survival" and not (time and isinstance(horizon, Real) and 0 < horizon <= LARGEST):
+        raise InputError(
+            "A time to an event needs --time, the column with the time until the event or the last "
+            "contact, and --horizon, the time above 0 by which risks are wanted, in the same unit."
+        )
+    return kind
 
 
 def _read(sources: Sequence[Source], site_column: str | None, known: Collection[str]) -> _Rows:
@@ -199,7 +253,7 @@ def _find_patient(rows: _Rows, names: list[str]) -> str | None:
 
 
 def _draft_features(
-    rows: _Rows, names: list[str], people: Integers, labels: Doubles, asked: bool
+    rows: _Rows, names: list[str], people: Integers, rule: Label, labels: Doubles, asked: bool
 ) -> tuple[dict[str, Feature], list[str], list[str]]:
     """The features, what was left out, and doubts. If `asked` for, a suspect column is kept."""
     features, left_out, giveaways = {}, dict[str, str](), dict[str, str]()
@@ -211,7 +265,11 @@ def _draft_features(
         else:
             read = partial(feature_numbers, feature=feature)
             values = rows.numbers(name, read, OTHER if feature.other else np.nan)
-            if how := giveaway(values, labels):
+            how = giveaway(values, labels, rule.kind)
+            if "positive" in LABEL_KEYS[rule.kind] and _is_follow_up(name, feature):
+                how = "it looks like the length of follow-up, which is known only afterwards"
+                how += " (for a time to an event, use --time and --horizon)" * (not rule.time)
+            if how:
                 giveaways[name] = how
             if asked or not how:
                 features[name] = feature
@@ -223,6 +281,10 @@ def _draft_features(
             "others may have been too. Name those that are known beforehand with --features."
         )
     return features, _by_reason("Left out, since {}", left_out), doubts
+
+
+def _is_follow_up(name: str, feature: Feature) -> bool:
+    return feature.kind == "number" and bool(_FOLLOW_UP.fullmatch(name_key(name)))
 
 
 def _unusable_name(rows: _Rows, name: str) -> str | None:
@@ -286,13 +348,20 @@ def _feature_notes(features: dict[str, Feature]) -> Iterator[str]:
 def _label_notes(rule: Label, labels: Doubles) -> Iterator[str]:
     """`labels` is infinite for a value that the rule does not list."""
     unknown = f" Unknown: {_listed(rule.missing)}." if rule.missing else ""
-    yield (
-        f"The label is {rule.name}. Positive: {_listed(rule.positive)}. "
-        f"Negative: {_listed(rule.negative)}.{unknown}"
-    )
+    positive, negative = _listed(rule.positive), _listed(rule.negative)
+    meanings = {
+        "binary": f". Positive: {positive}. Negative: {negative}.",
+        "classes": f", with the classes {_listed(rule.codes)}.",
+        "number": f", a number with centre {rule.centre:g} and scale {rule.scale:g}.",
+        "survival": f", with its time in {rule.time} and a horizon of {rule.horizon or 0:g}. "
+        f"An event: {positive}. Censored: {negative}.",
+    }
+    yield f"The label is {rule.name}{meanings[rule.kind]}{unknown}"
+    if rule.codes and not rule.missing:
+        yield "If one of these means that the outcome is unknown, name it with --missing."
     if len(rule.negative) > 1 and not rule.missing:
         yield "If a negative value means that the outcome is unknown, name it with --missing."
-    if np.isinf(labels).any():
+    if rule.kind != "number" and np.isinf(labels).any():
         yield f"Values of {rule.name} that fewer than {FEWEST_PEOPLE} people have are not listed."
     if unlabelled := int(np.isnan(labels).sum()):
         yield unlabelled_note(unlabelled, len(labels))
@@ -305,11 +374,11 @@ def _patient_notes(rows: _Rows, patient: str) -> Iterator[str]:
         yield recurring_note(patient)
 
 
-def _identifier_notes(rows: _Rows, label: str) -> list[str]:
+def _identifier_notes(rows: _Rows, label: Label) -> list[str]:
     repeating = [
         name
         for sheet, sites in zip(rows.sheets, rows.by_file(rows.sites), strict=True)
-        for name in repeating_identifiers(sheet, sites, [label])
+        for name in repeating_identifiers(sheet, sites, [label.name, label.time or ""])
     ]
     return [unexplained_note(name) for name in dict.fromkeys(repeating)]
 
@@ -318,15 +387,18 @@ def _trial_notes(sheets: list[Sheet], schema: Schema, site_column: str | None) -
     """Reads the files as training will, and tells of odd cells or of the first refusal."""
     if not schema.features:
         return ["No column can be a feature yet. Add some to the draft, or to the files."]
-    odd = []
+    odd, labels = [], []
     try:
         checked_schema(schema, "the draft")
         for sheet in sheets:
-            odd += read_rows(sheet, schema, {}).odd_cells
+            read = read_rows(sheet, schema, {})
+            odd += read.odd_cells
+            labels.append(read.labels)
             if schema.patient:
                 read_patients(sheet, schema.patient)
             if site_column:
                 read_sites(sheet, site_column)
+        check_learnable(schema.label, np.concatenate(labels), ())
     except InputError as error:
         return [f"Mend this before training: {error}"]
     return once_each(odd)

@@ -20,13 +20,25 @@ CODE_IMPURITY, GAPS_IMPURITY = 0.02, 0.05
 RARE_SURPRISE, COMMON_SURPRISE = 25, 100
 """How unlikely, as -log(chance), such a group must be: of the rarer class, or of the other."""
 _SAMPLED_ROWS, _MOST_BINS = 100_000, 64
+_ALONE = "alone it nearly gives the label"
 
 
-def giveaway(values: Doubles, labels: Doubles) -> str | None:
+def giveaway(values: Doubles, labels: Doubles, kind: str = "binary") -> str | None:
     """How the column gives the label away, if it does. Both arrays have NaN for a gap."""
     rows = np.flatnonzero(np.isfinite(labels))
     rows = np.random.default_rng(0).permutation(rows)[:_SAMPLED_ROWS]
-    values, positive = values[rows], labels[rows] > 0
+    values, labels = values[rows], labels[rows]
+    if kind == "number" and len(rows):
+        return _of_two_sides(values, labels > np.median(labels), pure_groups=False)
+    if kind != "classes":
+        return _of_two_sides(values, labels > 0)
+    found = [_of_two_sides(values, labels == each) for each in np.unique(labels)]
+    # A measurement may well set one class apart, as a petal's length does for one kind of iris.
+    measured = len(np.unique(values)) > FEW_CODES and not all(found)
+    return next((how for how in found if how and not (measured and how == _ALONE)), None)
+
+
+def _of_two_sides(values: Doubles, positive: np.ndarray, pure_groups: bool = True) -> str | None:
     if min(positive.sum(), (~positive).sum()) < FEWEST_OF_A_CLASS:
         return None
     gaps = np.isnan(values)
@@ -35,7 +47,9 @@ def giveaway(values: Doubles, labels: Doubles) -> str | None:
     for scores in (np.nan_to_num(values, nan=-np.inf), _prevalences(bins, positive)):
         auc, accuracy = _separation(scores, positive)
         if auc >= AUC or accuracy >= BALANCED_ACCURACY:
-            return "alone it nearly gives the label"
+            return _ALONE
+    if not pure_groups:  # A strong predictor of a number may well have all its rows on one side.
+        return None
     if _separation(gaps, positive)[1] >= GAPS_ACCURACY or _has_pure_group(
         gaps * 1, positive, GAPS_IMPURITY
     ):

@@ -1,7 +1,7 @@
 """A sheet read through a schema: columns matched by name, and every cell checked."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,12 +16,12 @@ from fedcvr_ray.datasets.reading.cells import (
     read_numbers,
 )
 from fedcvr_ray.datasets.reading.doubts import Doubt
+from fedcvr_ray.datasets.reading.label_cells import encoded, label_column, listed, time_column
 from fedcvr_ray.datasets.reading.sheet import Sheet
 from fedcvr_ray.datasets.schema import (
     LARGEST,
     OTHER,
     Feature,
-    Label,
     Schema,
     Value,
     name_key,
@@ -34,6 +34,7 @@ Gaps = tuple[Value, ...]
 """The values that mark a gap in every column."""
 WILD_SCALES = 20
 """A number further than this many scales from its centre is probably a mistake."""
+_GIVE_LIMITS = "If it is right, give the feature limits, so that it cannot dominate the fit."
 
 
 @dataclass(frozen=True)
@@ -90,9 +91,9 @@ def read_rows(
                     odd_cells += _wild_cells(sheet, found[name], feature, values)
             with_commas += [found[name]] * numbers.decimal_commas
     if labelled:
-        labels, fault = _read_labels(sheet, found[schema.label.name], schema)
-        faults += [fault] if fault else []
-        if not ((labels == 0).any() and (labels == 1).any()):
+        labels, label_faults, wild = _read_labels(sheet, found, schema)
+        faults, odd_cells = faults + label_faults, odd_cells + wild
+        if schema.label.kind == "binary" and not ((labels == 0).any() and (labels == 1).any()):
             only_class = _common_values(sheet.columns[found[schema.label.name]])
     check_decimal_marks(sheet, with_commas, found.values())
     if faults:
@@ -116,30 +117,6 @@ def feature_numbers(cells: pa.ChunkedArray, feature: Feature, missing: Gaps = ()
     return read_numbers(cells, codes, missing + feature.missing, only_codes=feature.words_only)
 
 
-def label_numbers(cells: pa.ChunkedArray, label: Label, missing: Gaps = ()) -> Numbers:
-    """1 for a value in the label's `positive`, and 0 for one in its `negative`."""
-    truths = TRUTH_WORDS if 0 in label.negative and 1 in label.positive else {}
-    codes = dict[Value, float](truths.items())
-    codes |= dict.fromkeys(label.negative, 0.0) | dict.fromkeys(label.positive, 1.0)
-    return read_numbers(cells, codes, missing + label.missing, only_codes=True)
-
-
-def one_class_error(schema: Schema, positive: bool, held: Sequence[str], gaps: bool) -> InputError:
-    """For data in which every row has the same class. `held` is the label's common values."""
-    label = schema.label
-    if label.above is None:
-        rule = f"{_listed(label.positive)} as positive and {_listed(label.negative)} as negative"
-    else:
-        rule = f"values above {label.above:g} as positive"
-    values = f" The label's column holds {_listed(held)}." if held else ""
-    values += " An empty cell is an unknown outcome, and never a negative one." * gaps
-    return InputError(
-        f"Every row is {'positive' if positive else 'negative'}, so there is nothing to learn."
-        f"{values} The schema counts {rule}. If the rows are coded another way, recode them or "
-        "change [label] in the schema: `fedcvr data schema --positive VALUE` drafts one."
-    )
-
-
 def _match_columns(sheet: Sheet, schema: Schema, labelled: bool) -> dict[str, int]:
     """The position in the sheet of each of the schema's columns that it has."""
     owners, label = dict(schema.spellings), schema.label
@@ -150,12 +127,12 @@ def _match_columns(sheet: Sheet, schema: Schema, labelled: bool) -> dict[str, in
                 f"{sheet.place}: the columns {sheet.names[found[owner]]} and {name} both stand "
                 f"for {owner}. Remove or rename one."
             )
-    order = [*schema.features, label.name]
+    order = [*schema.features, *filter(None, [label.name, label.time])]
     if not found and sheet.nameless:
         width = len(sheet.names)
         while width > len(order) and sheet.columns[width - 1].null_count == sheet.rows:
             width -= 1  # a delimiter at the end of each line
-        if width not in (len(order), len(order) - (not labelled)):
+        if width not in (len(order), len(order if labelled else schema.features)):
             raise InputError(
                 f"{sheet.place} has no column names, and {width} columns where the "
                 f"schema has {len(order)}. Add a header row that names them."
@@ -166,13 +143,18 @@ def _match_columns(sheet: Sheet, schema: Schema, labelled: bool) -> dict[str, in
     if len(shared) < needed:
         raise InputError(
             f"{sheet.place} has {len(shared)} of the schema's {len(schema.features)} features "
-            f"({_listed(list(schema.features))}) and needs at least {needed}. Rename its columns, "
+            f"({listed(list(schema.features))}) and needs at least {needed}. Rename its columns, "
             "or give a schema of its own: `fedcvr data schema` drafts one."
         )
     if labelled and label.name not in found:
         raise InputError(
             f"{sheet.place} has no label column ({', '.join((label.name, *label.other_names))}). "
             "Rename the column, or add its name to the label's other_names in the schema."
+        )
+    if labelled and label.time and label.time not in found:
+        raise InputError(
+            f"{sheet.place} has no column {label.time}, the label's time. Rename the column, or "
+            "correct `time` under [label] in the schema."
         )
     return found
 
@@ -214,7 +196,7 @@ def _feature_fault(
     fix = f"Correct or empty the cell, or change features.{name} in the schema."
     if feature.codes:
         codes = [] if feature.words_only else feature.levels
-        expected = f"one of {_listed([*codes, *feature.words])}"
+        expected = f"one of {listed([*codes, *feature.words])}"
     else:
         low, high = feature.range or (-LARGEST, LARGEST)
         beyond = (wrong & ~numbers.unreadable).any()
@@ -236,7 +218,9 @@ def _like_more(count: int) -> str:
     return f", like {count - 1:,} more in this column" if count > 1 else ""
 
 
-def _wild_cells(sheet: Sheet, column: int, feature: Feature, values: Doubles) -> Iterator[Doubt]:
+def _wild_cells(
+    sheet: Sheet, column: int, feature: Feature, values: Doubles, remedy: str = _GIVE_LIMITS
+) -> Iterator[Doubt]:
     """Names the cell and not its value. A feature's `range` vouches for all that it allows."""
     if feature.codes or feature.range:
         return
@@ -247,7 +231,7 @@ def _wild_cells(sheet: Sheet, column: int, feature: Feature, values: Doubles) ->
         effect = (
             "Beyond the schema's limits, it counts as the nearer limit."
             if feature.limits
-            else "If it is right, give the feature limits, so that it cannot dominate the fit."
+            else remedy
         )
         yield Doubt(
             effect,
@@ -257,21 +241,30 @@ def _wild_cells(sheet: Sheet, column: int, feature: Feature, values: Doubles) ->
         )
 
 
-def _read_labels(sheet: Sheet, column: int, schema: Schema) -> tuple[Floats, _Fault | None]:
-    label, cells = schema.label, sheet.columns[column]
-
-    if label.above is not None:
-        numbers = read_numbers(cells, {}, schema.missing + label.missing)
-        check_decimal_marks(sheet, [column] * numbers.decimal_commas, [column])
-        positive, expected = numbers.values > label.above, "a number"
-    else:
-        numbers = label_numbers(cells, label, schema.missing)
-        positive = numbers.values == 1
-        expected = f"one of {_listed(label.negative + label.positive)}"
-    wrong = numbers.unreadable | np.isinf(numbers.values)
+def _read_labels(
+    sheet: Sheet, found: dict[str, int], schema: Schema
+) -> tuple[Floats, list[_Fault], list[Doubt]]:
+    label, own = schema.label, found[schema.label.name]
+    columns = {own: label_column(sheet.columns[own], label, schema.missing)}
+    if label.time:
+        columns[found[label.time]] = time_column(sheet.columns[found[label.time]], schema.missing)
+    with_commas = [at for at, read in columns.items() if read.numbers.decimal_commas]
+    check_decimal_marks(sheet, with_commas, with_commas)
     fix = "Correct it, or list it under [label] in the schema: in `missing`, if it means unknown."
-    fault = _Fault(column, wrong, expected, fix, label.above is None) if wrong.any() else None
-    return np.where(np.isnan(numbers.values), np.nan, positive).astype(np.float32), fault
+    of_time = "Correct it or, if it means unknown, list it in `missing` at the top of the schema."
+    faults = [
+        _Fault(at, numbers.unreadable, expected, fix if at == own else of_time, coded)
+        for at, (numbers, expected, coded) in columns.items()
+        if numbers.unreadable.any()
+    ]
+    if faults:
+        return np.empty(0, np.float32), faults, []
+    values, wild = [read.numbers.values for read in columns.values()], []
+    if label.kind == "number":
+        scaled = Feature(range=label.range, centre=label.centre, scale=label.scale)
+        remedy = "If it is right, it will dominate the fit: predict the label's logarithm instead."
+        wild = list(_wild_cells(sheet, own, scaled, values[0], remedy))
+    return encoded(label, *values), [], wild
 
 
 def _refusal(sheet: Sheet, faults: list[_Fault]) -> InputError:
@@ -295,13 +288,8 @@ def _common_values(column: pa.ChunkedArray) -> list[str]:
 
 def _summary(sheet: Sheet, fault: _Fault) -> str:
     common = _common_values(sheet.columns[fault.column].filter(fault.rows))
-    values = f" (values {_listed(common)})" if fault.coded and common else ""
+    values = f" (values {listed(common)})" if fault.coded and common else ""
     return (
         f"  {sheet.names[fault.column]}: {fault.rows.sum():,} of {sheet.rows:,} rows{values}; "
         f"expected {fault.expected}"
     )
-
-
-def _listed(cells: Sequence[Value]) -> str:
-    names = [spelled(cell) for cell in cells]
-    return ", ".join(names[:15]) + (", ..." if len(names) > 15 else "")

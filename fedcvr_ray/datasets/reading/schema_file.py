@@ -12,6 +12,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from fedcvr_ray.datasets.reading.files import check_file, reading
 from fedcvr_ray.datasets.schema import (
+    LABEL_KEYS,
     Feature,
     Label,
     Schema,
@@ -26,8 +27,21 @@ from fedcvr_ray.settings import BUILT_IN_SCHEMAS
 BUNDLED = Path(__file__).parents[1] / "bundled"
 MAX_SCHEMA_BYTES = 5_000_000
 MAX_INPUTS = 10_000
-_OTHER_OUTCOMES = {"ist-early-death": ("ist", Label("ID14", negative=(0.0,), positive=(1.0,)))}
-"""Bundled schemas that are another one with a different label."""
+MAX_CLASSES, MAX_INTERVALS = 200, 100
+_IST_OUTCOMES = {
+    "ist-early-death": Label("ID14", negative=(0.0,), positive=(1.0,)),
+    "ist-recovery": Label("OCCODE", kind="classes", codes=(1.0, 2.0, 3.0, 4.0), missing=(0.0, 9.0)),
+    "ist-survival": Label(
+        "DIED",
+        kind="survival",
+        negative=(0.0,),
+        positive=(1.0,),
+        time="TD",
+        horizon=180.0,
+        intervals=(3.0, 7.0, 14.0, 30.0, 60.0, 120.0, 180.0),
+    ),
+}
+"""Bundled schemas that are `ist` with another label."""
 
 
 SchemaSource: TypeAlias = str | Path | Schema | Mapping[str, Any]
@@ -38,9 +52,8 @@ def load_schema(schema: SchemaSource = "cardio") -> Schema:
         return schema
     if isinstance(schema, Mapping):
         return checked_schema(schema)
-    if schema in _OTHER_OUTCOMES:
-        features_of, label = _OTHER_OUTCOMES[schema]
-        return replace(load_schema(features_of), label=label)
+    if schema in _IST_OUTCOMES:
+        return replace(load_schema("ist"), label=_IST_OUTCOMES[schema])
     path = BUNDLED / f"{schema}.toml" if schema in BUILT_IN_SCHEMAS else Path(schema).expanduser()
     check_file(path, MAX_SCHEMA_BYTES)
     with reading(path):
@@ -104,14 +117,9 @@ def _faults(schema: Schema) -> Iterator[str]:
     if not 0 < len(schema.inputs) <= MAX_INPUTS:
         yield f"the features make {len(schema.inputs):,} inputs. Describe 1 to {MAX_INPUTS:,}."
     label = schema.label
-    if label.name in schema.columns:
-        yield f"{label.name} is both the label and a feature. Remove it from the features."
-    if not bool(label.positive) == bool(label.negative) == (label.above is None):
-        yield "label: give the lists `positive` and `negative`, or else the number `above`."
-    lists = (label.positive, label.negative, label.missing)
-    keys = [key for values in lists for key in {word_key(spelled(value)) for value in values}]
-    if len(set(keys)) < len(keys):
-        yield "label: a value is in two of positive, negative and missing. Keep it in one list."
+    for name in {label.name, label.time} & schema.columns.keys():
+        yield f"{name} is both the label and a feature. Remove it from the features."
+    yield from (f"label: {fault}" for fault in _label_faults(label))
     owners: dict[str, str] = {}
     for key, name in schema.spellings:
         if owners.setdefault(key, name) != name:
@@ -123,6 +131,39 @@ def _faults(schema: Schema) -> Iterator[str]:
             yield f"{role} = {chosen!r} must name a feature of kind {' or '.join(kinds)}."
     if not schema.age_bands or sorted(set(schema.age_bands)) != list(schema.age_bands):
         yield "age_bands must be a rising list, such as [45, 55, 65]."
+
+
+def _label_faults(label: Label) -> Iterator[str]:
+    own, blank = LABEL_KEYS[label.kind], Label("")
+    for kind, keys in LABEL_KEYS.items():
+        for key in keys:
+            if key not in own and getattr(label, key) != getattr(blank, key):
+                yield f'{key} goes with kind = "{kind}". Remove it, or change the kind.'
+    if "above" in own and not bool(label.positive) == bool(label.negative) == (label.above is None):
+        yield "give the lists `positive` and `negative`, or else the number `above`."
+    lists = (label.positive, label.negative, label.missing, *([code] for code in label.codes))
+    values = [key for each in lists for key in {word_key(spelled(value)) for value in each}]
+    if len(set(values)) < len(values):
+        where = (
+            "codes and missing twice" if label.codes else "two of positive, negative and missing"
+        )
+        yield f"a value is in {where}. Keep it in one list."
+    if label.kind == "classes" and not 2 <= len(label.codes) <= MAX_CLASSES:
+        yield f"list 2 to {MAX_CLASSES} classes in `codes`."
+    if label.range and label.range[0] > label.range[1]:
+        yield "range must be [lowest, highest]."
+    if label.kind != "survival":
+        return
+    if not name_key(label.time or "") or label.horizon is None:
+        yield 'kind = "survival" needs `time`, a column, and `horizon`, a time in its unit.'
+    elif name_key(label.time or "") == name_key(label.name):
+        yield "`name` is the column that says who had an event, and `time` another. Name both."
+    elif (np.diff(np.float32([0, *label.interval_ends])) <= 0).any() or (
+        max(label.intervals, default=0) > label.horizon
+    ):
+        yield "intervals must be a rising list of times up to the horizon, such as [30, 90, 365]."
+    elif len(label.interval_ends) > MAX_INTERVALS:
+        yield f"list at most {MAX_INTERVALS} intervals."
 
 
 def _patient_faults(schema: Schema) -> Iterator[str]:
