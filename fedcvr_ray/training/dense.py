@@ -13,8 +13,9 @@ from fedcvr_ray.errors import InputError, suggestion
 from fedcvr_ray.settings import is_built_in_model
 from fedcvr_ray.streams import stream
 from fedcvr_ray.training.inputs import check_size
+from fedcvr_ray.training.objective import BINARY, Objective
 from fedcvr_ray.training.plan import LocalPlan, Trainer
-from fedcvr_ray.training.program import dense_program
+from fedcvr_ray.training.program import Program, dense_program
 
 MAX_HIDDEN_LAYERS = 100
 
@@ -31,11 +32,15 @@ def hidden_widths(name: str) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class DenseModel:
-    """The flat vector holds each layer as an (inputs + 1) x outputs matrix, biases last."""
+    """The flat vector holds each layer as an (inputs + 1) x outputs matrix, biases last.
+
+    The intercepts of a model of hazards follow them.
+    """
 
     widths: tuple[int, ...]
-    """The features, each hidden layer's units, and 1."""
+    """The features, each hidden layer's units, and the objective's width."""
     init: str = "xavier"
+    objective: Objective = BINARY
     trains_in_torch = False
     note = None
 
@@ -48,7 +53,10 @@ class DenseModel:
 
     @cached_property
     def size(self) -> int:
-        return dense_program(self.widths).size
+        return self._program().size
+
+    def _program(self, dropout: float = 0.0) -> Program:
+        return dense_program(self.widths, dropout, self.objective)
 
     @property
     def trainable(self) -> int:
@@ -66,7 +74,7 @@ class DenseModel:
     def layers(self, weights: Floats) -> list[Floats]:
         """Each layer's matrix, as a view of the flat vector."""
         shapes = [(inputs + 1, outputs) for inputs, outputs in pairwise(self.widths)]
-        parts = np.split(weights, np.cumsum([rows * columns for rows, columns in shapes])[:-1])
+        parts = np.split(weights, np.cumsum([rows * columns for rows, columns in shapes]))[:-1]
         return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
     def prepared_for(self, _seed: int) -> "DenseModel":
@@ -74,6 +82,7 @@ class DenseModel:
 
     def initial_weights(self, seed: int) -> Floats:
         weights = np.zeros(self.size, np.float32)
+        weights[self.size - len(self.objective.ends) :] = self.objective.first_intercepts()
         if self.init == "torch":
             _initialise_as_torch(self.layers(weights), seed)
             return weights
@@ -88,22 +97,24 @@ class DenseModel:
         return weights
 
     def state_dict(self, weights: Floats) -> dict[str, NDArray[Any]]:
-        """Loads into `nn.Sequential(Linear, ReLU, Dropout, Linear, ..., Linear)`."""
+        """All but any `intercepts` loads into `nn.Sequential(Linear, ReLU, Dropout, ...)`."""
         state = {}
         for number, layer in enumerate(self.layers(weights)):
             state[f"{3 * number}.weight"] = layer[:-1].T.copy()
             state[f"{3 * number}.bias"] = layer[-1].copy()
+        if intervals := len(self.objective.ends):
+            state["intercepts"] = weights[-intervals:].copy()
         return state
 
     def logits(self, weights: Floats, features: Floats) -> Floats:
         from fedcvr_ray.training.kernel.scoring import logits
 
-        return logits(dense_program(self.widths), weights, features)
+        return logits(self._program(), weights, features)
 
     def trainer(self, plan: LocalPlan, *others: LocalPlan) -> Trainer:
         from fedcvr_ray.training.kernel.trainer import KernelTrainer
 
-        return KernelTrainer(dense_program(self.widths, plan.dropout), plan, *others)
+        return KernelTrainer(self._program(plan.dropout), plan, *others)
 
 
 def _initialise_as_torch(layers: list[Floats], seed: int) -> None:

@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 
 from fedcvr_ray.arrays import Floats
 from fedcvr_ray.training.dense import DenseModel, hidden_widths
+from fedcvr_ray.training.objective import BINARY, Objective
 from fedcvr_ray.training.plan import LocalPlan, LocalResults, PrivateSteps, Trainer
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ __all__ = ["LocalPlan", "LocalResults", "Model", "PrivateSteps", "Trainer", "bui
 
 
 class Model(Protocol):
-    """A binary classifier whose state is one flat vector. Small and picklable."""
+    """A predictor whose state is one flat vector. Small and picklable."""
 
     @property
     def size(self) -> int:
@@ -48,7 +49,7 @@ class Model(Protocol):
     def initial_weights(self, seed: int) -> Floats: ...
 
     def logits(self, weights: Floats, features: Floats) -> Floats:
-        """One row of logits for each row of `weights`, without dropout."""
+        """By row of `weights`, by output if there are several, and by row. There is no dropout."""
 
     def state_dict(self, weights: Floats) -> dict[str, NDArray[Any]]:
         """The weights under torch's names and in its layout."""
@@ -58,16 +59,22 @@ class Model(Protocol):
 
 
 def build_model(
-    settings: "Settings", features: int, code: "UserCode | None" = None, by_patient: bool = False
+    settings: "Settings",
+    features: int,
+    code: "UserCode | None" = None,
+    by_patient: bool = False,
+    objective: Objective = BINARY,
 ) -> Model:
     """The built-in model that the settings name, or the user's module in `code`.
 
     `by_patient` says that the run's mechanism needs each patient's gradient.
     """
     if code is None:
-        return DenseModel((features, *hidden_widths(settings.model), 1), settings.init)
+        return DenseModel(
+            (features, *hidden_widths(settings.model), objective.width), settings.init, objective
+        )
     from fedcvr_ray.training.user_model import UserModel
 
     mechanism = None if settings.clip is None else settings.mechanism
     code = code.with_arguments(settings.model_settings)
-    return UserModel.inspect(code, features, mechanism, by_patient)
+    return UserModel.inspect(code, features, mechanism, by_patient, objective)

@@ -6,6 +6,8 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
+from fedcvr_ray.training.objective import BINARY, Objective
+
 
 class Kind(IntEnum):
     """What an operation does with each row of its sources."""
@@ -20,6 +22,10 @@ class Kind(IntEnum):
     """A linear layer with one output, which is added to the logit."""
     OUTPUT = auto()
     """Adds a source of one column to the logit."""
+    OUTPUTS = auto()
+    """Takes a source's columns as the logits of several classes."""
+    INTERCEPTS = auto()
+    """The intercepts of a model of hazards, which its loss adds to the logit."""
 
 
 class Function(IntEnum):
@@ -66,6 +72,7 @@ class Program(NamedTuple):
     """The length of the flat vector."""
     torch_layout: bool = False
     """Whether the flat vector holds a linear layer's weights as outputs x inputs."""
+    objective: Objective = BINARY
 
     @property
     def features(self) -> int:
@@ -73,19 +80,34 @@ class Program(NamedTuple):
 
 
 @lru_cache(maxsize=64)
-def dense_program(widths: tuple[int, ...], dropout: float = 0.0) -> Program:
+def dense_program(
+    widths: tuple[int, ...], dropout: float = 0.0, objective: Objective = BINARY
+) -> Program:
     """A ReLU network whose flat vector holds each layer as an (inputs + 1) x outputs matrix."""
     operations, size = [Operation(Kind.INPUT, widths[0])], 0
     for source, (inputs, outputs) in enumerate(pairwise(widths)):
         layer = Operation(Kind.HEAD, outputs, (source,), size, size + inputs * outputs)
         if source + 2 < len(widths):
             layer = layer._replace(kind=Kind.LINEAR, rectified=True, dropout=dropout)
+        elif outputs > 1:
+            layer = layer._replace(kind=Kind.LINEAR)
         operations.append(layer)
         size += (inputs + 1) * outputs
-    return Program(tuple(operations), size)
+    if widths[-1] > 1:
+        operations.append(Operation(Kind.OUTPUTS, widths[-1], (len(operations) - 1,)))
+    return _program(operations, size + len(objective.ends), False, objective)
 
 
-def assemble(listed: list[Operation], logits: int, size: int) -> Program:
+def _program(
+    operations: list[Operation], size: int, torch_layout: bool, objective: Objective
+) -> Program:
+    """Any intercepts end the flat vector."""
+    if intervals := len(objective.ends):
+        operations = [*operations, Operation(Kind.INTERCEPTS, intervals, weight=size - intervals)]
+    return Program(tuple(operations), size, torch_layout, objective)
+
+
+def assemble(listed: list[Operation], logits: int, size: int, objective: Objective) -> Program:
     """The program for a torch module's operations, of which number `logits` gives its output."""
     operations = dict(enumerate(listed))
     readers = Counter([logits])
@@ -95,7 +117,10 @@ def assemble(listed: list[Operation], logits: int, size: int) -> Program:
         else:
             del operations[number]
     _fuse(operations, readers)
-    heads = _take_heads(operations, readers, logits)
+    if objective.width > 1:
+        heads = [Operation(Kind.OUTPUTS, objective.width, (logits,))]
+    else:
+        heads = _take_heads(operations, readers, logits)
     body: list[Operation] = []
     numbers: dict[int, int] = {}
 
@@ -113,7 +138,7 @@ def assemble(listed: list[Operation], logits: int, size: int) -> Program:
         body.append(renumbered(operation))
         numbers[number] = len(body) - 1
     heads = [renumbered(head) for head in heads]
-    return Program((*body, *heads), size, torch_layout=True)
+    return _program([*body, *heads], size, True, objective)
 
 
 def _fuse(operations: dict[int, Operation], readers: Counter[int]) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcvr_ray.arrays import Floats
+from fedcvr_ray.training.objective import BINARY, Objective
 from fedcvr_ray.training.plan import LocalPlan, Trainer
 from fedcvr_ray.training.program import Program
 from fedcvr_ray.usercode.definition import UserCode, UserCodeError
@@ -33,6 +34,7 @@ class UserModel:
     """Why the kernel cannot run it."""
     first_weights: dict[int, Floats] = field(default_factory=dict, compare=False, repr=False)
     """By seed."""
+    objective: Objective = BINARY
 
     @property
     def digest(self) -> str:
@@ -54,12 +56,18 @@ class UserModel:
 
     @classmethod
     def inspect(
-        cls, code: UserCode, features: int, mechanism: str | None, by_patient: bool
+        cls,
+        code: UserCode,
+        features: int,
+        mechanism: str | None,
+        by_patient: bool,
+        objective: Objective,
     ) -> "UserModel":
         """Tries the module out, and refuses one that this mechanism cannot train correctly."""
         from fedcvr_ray.training.modules.inspection import inspect_module
 
-        return cls(code, features, *inspect_module(code, features, mechanism, by_patient))
+        findings = inspect_module(code, features, mechanism, by_patient, objective)
+        return cls(code, features, *findings, objective=objective)
 
     @property
     def row_flops(self) -> float:
@@ -103,7 +111,8 @@ class UserModel:
         """A new instance of the module."""
         from fedcvr_ray.training.modules.network import Network
 
-        return Network(self.code, self.features, self.size > self.trainable, seed, double)
+        shares_state = self.size > self.trainable
+        return Network(self.code, self.features, self.objective, shares_state, seed, double)
 
 
 @lru_cache(maxsize=4)

@@ -36,8 +36,17 @@ def takes_features(factory: Any) -> bool:
     """A first parameter with a default, such as `hidden=32`, is not the number of features."""
     for first in inspect.signature(factory).parameters.values():
         positional = first.kind in (first.POSITIONAL_ONLY, first.POSITIONAL_OR_KEYWORD)
-        return positional and (first.default is first.empty or first.name.endswith("features"))
+        return (
+            positional
+            and (first.default is first.empty or first.name.endswith("features"))
+            and first.name != "outputs"
+        )
     return False
+
+
+def takes_outputs(factory: Any) -> bool:
+    """Whether it asks for the number of logits that a row needs."""
+    return "outputs" in inspect.signature(factory).parameters
 
 
 def model_parameters(factory: Any) -> dict[str, Any]:
@@ -46,7 +55,9 @@ def model_parameters(factory: Any) -> dict[str, Any]:
     return {
         each.name: each.default
         for each in parameters
-        if isinstance(each.default, int | float | str) and each.kind is not each.POSITIONAL_ONLY
+        if isinstance(each.default, int | float | str)
+        and each.kind is not each.POSITIONAL_ONLY
+        and each.name != "outputs"
     }
 
 

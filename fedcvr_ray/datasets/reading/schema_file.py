@@ -117,7 +117,7 @@ def _faults(schema: Schema) -> Iterator[str]:
     if not 0 < len(schema.inputs) <= MAX_INPUTS:
         yield f"the features make {len(schema.inputs):,} inputs. Describe 1 to {MAX_INPUTS:,}."
     label = schema.label
-    for name in {label.name, label.time} & schema.columns.keys():
+    for name in {label.name, label.time or label.name} & schema.columns.keys():
         yield f"{name} is both the label and a feature. Remove it from the features."
     yield from (f"label: {fault}" for fault in _label_faults(label))
     owners: dict[str, str] = {}
@@ -158,7 +158,7 @@ def _label_faults(label: Label) -> Iterator[str]:
         yield 'kind = "survival" needs `time`, a column, and `horizon`, a time in its unit.'
     elif name_key(label.time or "") == name_key(label.name):
         yield "`name` is the column that says who had an event, and `time` another. Name both."
-    elif (np.diff(np.float32([0, *label.interval_ends])) <= 0).any() or (
+    elif (np.diff(np.array([0, *label.interval_ends], np.float32)) <= 0).any() or (
         max(label.intervals, default=0) > label.horizon
     ):
         yield "intervals must be a rising list of times up to the horizon, such as [30, 90, 365]."

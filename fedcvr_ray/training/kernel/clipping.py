@@ -92,10 +92,14 @@ def _squared_norms(space: Workspace, top: Value) -> Value:
         return row_dots(space.matrix(place).row, space.matrix(place).row, top, count)
 
     squares, delta = Variable(constant(0, FLOAT, LANES)), space.per_row(DELTAS).vector(top, LANES)
-    for head in _weighted(space, space.first_head, space.layers):
+    for head in _weighted(space, space.first_head, space.heads_end):
         squares.value += squared(head.right, head.columns) * delta * delta
     for layer in _weighted(space, 1, space.first_head):
         squares.value += squared(layer.left, layer.rows) * squared(layer.right, layer.columns)
+    for intercepts in _weighted(space, space.heads_end, space.layers):
+        for each in loop(intercepts.width):
+            own = space.matrix(intercepts.deltas).row(each).vector(top, LANES)
+            squares.value = fma(own, own, squares.value)
     return squares.value
 
 
@@ -103,7 +107,7 @@ def _erase(space: Workspace, row: Value) -> None:
     """A row whose gradient is not finite counts as zero. Scaling it by zero would give NaN."""
     zero = constant(0, FLOAT)
     space.per_row(ROW_SCALES)[row] = space.per_row(LOSSES)[row] = zero
-    for layer in _weighted(space, 1, space.layers):
+    for layer in _weighted(space, 1, space.heads_end):
         for place in (layer.left, layer.right):
             for at in loop(place.stride):
                 space.matrix(place).row(row)[at] = zero

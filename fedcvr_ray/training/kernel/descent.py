@@ -51,7 +51,8 @@ def descend(space: Workspace, rows: Value, descent: Descent) -> None:
         layer = space.layer(number)
         left, right = space.matrix(layer.left), space.matrix(layer.right)
         finish = partial(_apply, space, layer.weights, descent)
-        multiply(left.T, right, (layer.rows, rows, layer.columns), finish)
+        depth = where(number < space.heads_end, rows, 1)  # The intercepts' rows are summed already.
+        multiply(left.T, right, (layer.rows, depth, layer.columns), finish)
 
 
 def _apply(

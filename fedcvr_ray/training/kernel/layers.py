@@ -164,6 +164,17 @@ def output_backward(visit: Visit) -> None:
     visit.send_back(visit.source(), visit.layer.adds, lambda row, _: deltas[row])
 
 
+def outputs(visit: Visit) -> None:
+    space, layer = visit.space, visit.layer
+    transpose(space.matrix(layer.right), space.matrix(layer.values), visit.rows, layer.width)
+
+
+def outputs_backward(visit: Visit) -> None:
+    space, layer = visit.space, visit.layer
+    transpose(space.matrix(layer.deltas), space.matrix(layer.kept), layer.width, visit.rows)
+    visit.send_back(visit.source(), layer.adds, lambda *at: visit.read(layer.kept, *at))
+
+
 def activation(visit: Visit) -> None:
     layer, inputs = visit.layer, visit.source().values
     for function, apply in ACTIVATIONS.items():

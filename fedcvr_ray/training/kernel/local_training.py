@@ -11,13 +11,13 @@ from fedcvr_ray.training.kernel.banks import load_bank, write_update
 from fedcvr_ray.training.kernel.clipping import add_patient_gradient, clip_row_gradients
 from fedcvr_ray.training.kernel.descent import NO_BANK, Descent, adam_constants, descend
 from fedcvr_ray.training.kernel.layers import row_key
-from fedcvr_ray.training.kernel.passes import (
-    backward,
-    copy_row,
+from fedcvr_ray.training.kernel.losses import (
+    OTHER_LOSSES,
     cross_entropy,
-    forward,
+    sum_intercepts,
     tabulated_loss,
 )
+from fedcvr_ray.training.kernel.passes import backward, copy_row, forward
 from fedcvr_ray.training.kernel.workspace import (
     DELTAS,
     LABELS,
@@ -26,17 +26,19 @@ from fedcvr_ray.training.kernel.workspace import (
     PATIENT,
     PENDING,
     ROW_KEYS,
+    ROW_SCALES,
     START,
     WEIGHTS,
     Workspace,
 )
 from fedcvr_ray.training.noise import Moment, add_gaussian, poisson_batch
+from fedcvr_ray.training.objective import Loss
 from fedcvr_ray.training.plan import BETA1, BETA2
 from fedcvr_ray.training.simd.flow import Variable, either, loop, when
 from fedcvr_ray.training.simd.memory import Array
 from fedcvr_ray.training.simd.target import LANES
 from fedcvr_ray.training.simd.tracing import call_apart, traced
-from fedcvr_ray.training.simd.values import FLOAT, constant, lane_numbers, sum_lanes, where
+from fedcvr_ray.training.simd.values import FLOAT, Value, constant, lane_numbers, sum_lanes, where
 
 
 class KernelPlan(NamedTuple):
@@ -105,6 +107,33 @@ class Block(NamedTuple):
     scale: Any
 
 
+def _losses(space: Workspace, plan: Any, learners: Any, block: Block, bank: Value) -> None:
+    """Each row's loss, and its weighted gradient at the outputs."""
+    rows, scale = block.positions.size, where(block.private, 1, block.scale)
+
+    def weigh(name: int) -> None:
+        with when(learners.row_weights.size > 0):
+            for row in loop(rows):
+                weight = learners.row_weights[block.members[block.positions[row]]]
+                space.per_row(name)[row] *= weight
+
+    with either(space.loss.equals(Loss.BINARY)) as (binary, other):
+        with binary:
+            with either(plan.loss_table.array.size > 0) as (own, usual):
+                with own:
+                    tabulated_loss(space, rows, plan.loss_table, scale)
+                with usual:
+                    cross_entropy(space, rows, plan.positive_weight, scale)
+            weigh(DELTAS)
+        with other:
+            for at in loop(rows, step=LANES):
+                space.per_row(ROW_SCALES)[at] = constant(1, FLOAT, LANES) * scale
+            weigh(ROW_SCALES)
+            for loss, function in OTHER_LOSSES.items():
+                with when(space.loss.equals(loss)):
+                    call_apart(function, space, bank, rows)
+
+
 @traced
 def _train_block(
     space: Workspace, plan: Any, learners: Any, block: Block, descent: Descent, tally: Array
@@ -119,19 +148,12 @@ def _train_block(
         for row in loop(rows):
             space.per_row(ROW_KEYS)[row] = row_key(block.dropout_key, block.positions[row])
     forward(space, descent.source, rows, training=True)
-    scale = where(block.private, 1, block.scale)
-    with either(plan.loss_table.array.size > 0) as (own, usual):
-        with own:
-            tabulated_loss(space, rows, plan.loss_table, scale)
-        with usual:
-            cross_entropy(space, rows, plan.positive_weight, scale)
-    with when(learners.row_weights.size > 0):
-        for row in loop(rows):
-            weight = learners.row_weights[block.members[block.positions[row]]]
-            space.per_row(DELTAS)[row] *= weight
+    _losses(space, plan, learners, block, descent.source)
     backward(space, descent.source, rows)
     with when(block.private):
         tally[1] = clip_row_gradients(space, rows, block.clip, block.scale)
+    with when(space.heads_end < space.layers):
+        call_apart(sum_intercepts, space, rows, block.private)
     loss = Variable(constant(0, FLOAT, LANES))
     for at in loop(rows, step=LANES):
         used = lane_numbers(LANES) < (rows - at).to_word()

@@ -6,17 +6,14 @@ from operator import or_
 from typing import Any
 
 from fedcvr_ray.training.kernel import layers
-from fedcvr_ray.training.kernel.activations import decay
 from fedcvr_ray.training.kernel.layers import Visit
-from fedcvr_ray.training.kernel.workspace import DELTAS, LABELS, LOGITS, LOSSES, Workspace
-from fedcvr_ray.training.loss_table import HALF, LOSS, POINTS, SLOPE, SPREAD
+from fedcvr_ray.training.kernel.workspace import Workspace
 from fedcvr_ray.training.program import Kind
-from fedcvr_ray.training.simd.elementary import log
 from fedcvr_ray.training.simd.flow import loop, when
-from fedcvr_ray.training.simd.memory import Array, Matrix
+from fedcvr_ray.training.simd.memory import Array
 from fedcvr_ray.training.simd.target import LANES
 from fedcvr_ray.training.simd.tracing import call_apart
-from fedcvr_ray.training.simd.values import FLOAT, Value, constant, fma, where
+from fedcvr_ray.training.simd.values import FLOAT, Value, constant
 
 Code = dict[Callable[[Visit], None], list[Kind]]
 _FORWARD: Code = {
@@ -26,6 +23,7 @@ _FORWARD: Code = {
     layers.activation: [Kind.ACTIVATION],
     layers.join: [Kind.SUM, Kind.CONCATENATION],
     layers.output: [Kind.OUTPUT],
+    layers.outputs: [Kind.OUTPUTS],
 }
 _BACKWARD: Code = {
     layers.linear_backward: [Kind.LINEAR, Kind.HEAD],
@@ -33,6 +31,7 @@ _BACKWARD: Code = {
     layers.activation_backward: [Kind.ACTIVATION],
     layers.join_backward: [Kind.SUM, Kind.CONCATENATION],
     layers.output_backward: [Kind.OUTPUT],
+    layers.outputs_backward: [Kind.OUTPUTS],
 }
 
 
@@ -59,37 +58,6 @@ def forward(space: Workspace, bank: Any, rows: Value, training: bool) -> None:
         with when(number < space.first_head):
             for row in loop(rows):
                 space.matrix(layer.values).row(row)[layer.width] = layer.ending
-
-
-def cross_entropy(space: Workspace, rows: Value, positive_weight: Value, scale: Value) -> None:
-    """Each row's loss, and `scale` times its gradient at the logit."""
-    deltas = space.per_row(DELTAS)
-    for at in loop(rows, step=LANES):
-        logit, label = (space.per_row(name).vector(at, LANES) for name in (LOGITS, LABELS))
-        positive, negative, above = label * positive_weight, 1 - label, logit > 0
-        odds = decay(logit)
-        likely = 1 / (1 + odds)
-        risk, safety = where(above, likely, odds * likely), where(above, odds * likely, likely)
-        deltas[at] = (negative * risk - positive * safety) * scale
-        wrong_side = where(above, negative, positive) * abs(logit)
-        space.per_row(LOSSES)[at] = (positive + negative) * log(1 + odds) + wrong_side
-
-
-def tabulated_loss(space: Workspace, rows: Value, table: Matrix, scale: Value) -> None:
-    """As `cross_entropy`, for a loss from `loss_table`."""
-    for row in loop(rows):
-        logit, label = space.per_row(LOGITS)[row], where(space.per_row(LABELS)[row] > 0, 1, 0)
-        position = (logit / (abs(logit) + SPREAD) + 1) * HALF
-        last = constant(POINTS - 2, FLOAT)
-        # A NaN fails both comparisons, so it reads entry 0 and still makes the result NaN.
-        at = where(position < last, position, where(position > 0, last, 0))
-        index = at.to_index()
-        loss, slope = (
-            fma(values[index + 1] - values[index], position - index.to_float(), values[index])
-            for values in (table.row(label + LOSS), table.row(label + SLOPE))
-        )
-        space.per_row(LOSSES)[row] = loss
-        space.per_row(DELTAS)[row] = slope * scale
 
 
 def backward(space: Workspace, bank: Value, rows: Value) -> None:

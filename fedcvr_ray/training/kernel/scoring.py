@@ -8,37 +8,52 @@ from fedcvr_ray.training.inputs import check_shape, frozen
 from fedcvr_ray.training.kernel.banks import load_bank
 from fedcvr_ray.training.kernel.passes import copy_row, forward
 from fedcvr_ray.training.kernel.workspace import LOGITS, START, Workspace, allocate
-from fedcvr_ray.training.program import Program
+from fedcvr_ray.training.program import Kind, Program
 from fedcvr_ray.training.simd.flow import loop
-from fedcvr_ray.training.simd.memory import Array, Matrix
+from fedcvr_ray.training.simd.memory import Matrix
+from fedcvr_ray.training.simd.target import LANES
 from fedcvr_ray.training.simd.tracing import traced
+from fedcvr_ray.training.simd.values import Value, where
 
 _BLOCK_ROWS = 48
 
 
 def logits(program: Program, weights: Floats, features: Floats) -> Floats:
+    """See `Model.logits`."""
+    width, intervals = program.objective.width, len(program.objective.ends)
     check_shape("weights", weights, len(weights), program.size)
     check_shape("features", features, len(features), program.features)
-    result = np.empty((len(weights), len(features)), np.float32)
+    result = np.empty((len(weights) * width, len(features)), np.float32)
     space = allocate(program, _BLOCK_ROWS)
     _score(space, frozen(weights, np.float32), frozen(features, np.float32), result)
-    return result
+    if intervals:
+        return result[:, None] + weights[:, -intervals:, None].astype(np.float32)
+    return result if width == 1 else result.reshape(len(weights), width, len(features))
 
 
 @traced
-def _score_block(space: Workspace, features: Matrix, result: Array) -> None:
+def _score_block(
+    space: Workspace, features: Matrix, result: Matrix, start: Value, rows: Value
+) -> None:
     inputs = space.matrix(space.layer(0).values)
-    for row in loop(result.size):
-        copy_row(features.row(row), inputs.row(row))
-    forward(space, START, result.size, training=False)
-    for row in loop(result.size):
-        result[row] = space.per_row(LOGITS)[row]
+    for row in loop(rows):
+        copy_row(features.row(start + row), inputs.row(row))
+    forward(space, START, rows, training=False)
+    last = space.last_layer()
+    wide = last.kind.equals(Kind.OUTPUTS)
+    first = where(wide, last.values.start, space.row_vectors + LOGITS * space.block_rows)
+    for each in loop(where(wide, last.width, 1)):
+        source = space.memory.part(first + each * space.block_rows, space.block_rows)
+        target = result.row(each).part(start, rows)
+        for at in loop(rows, step=LANES):
+            target.write_up_to_end(at, source.vector(at, LANES))
 
 
 @jit(_nrt=False)
 def _score(space: Workspace, weights: Floats, features: Floats, result: Floats) -> None:
     for number in range(len(weights)):
         load_bank(space, START, weights[number])
+        width = len(result) // len(weights)
+        own = result[number * width : (number + 1) * width]
         for start in range(0, len(features), space.block_rows):
-            stop = start + space.block_rows
-            _score_block(space, features[start:stop], result[number][start:stop])
+            _score_block(space, features, own, start, min(space.block_rows, len(features) - start))

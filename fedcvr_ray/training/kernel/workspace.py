@@ -2,7 +2,8 @@
 
 Every row is padded with zeros to whole vectors. An operation's result ends in a constant 1, so a
 linear layer's biases are one more row of weights. A head keeps its weights as a single row, and so
-does a LayerNorm: first its gains, then its biases.
+does a LayerNorm: first its gains, then its biases. The `values` and `deltas` of several outputs or
+intercepts are transposed, with a row for each, so that a loss can work on many rows at once.
 """
 
 import math
@@ -96,14 +97,22 @@ class Workspace(NamedTuple):
     pieces: Any
     layers: Any
     first_head: Any
+    heads_end: Any
+    """Only the intercepts of a model of hazards come after the heads."""
     piece_count: Any
     block_rows: Any
     """A larger batch is worked through in blocks, so memory does not grow with it."""
     bank_size: Any
     row_vectors: Any
+    loss: Any
+    times: Any
+    """Zero, and the end of each interval."""
 
     def layer(self, number: Any) -> Layer:
         return _read(Layer(), self.table.row(number))
+
+    def last_layer(self) -> Layer:
+        return self.layer(self.layers - 1)
 
     def piece(self, number: Any) -> Piece:
         return _read(Piece(), self.pieces.row(number))
@@ -123,6 +132,7 @@ def allocate(program: Program, most_rows: int) -> Workspace:
     floats, *layout = _lay_out(program, padded(min(most_rows, fitting)))
     memory = np.zeros(floats + _LINE, np.float32)
     skip = -memory.ctypes.data // memory.itemsize % _LINE
+    layout += [int(program.objective.loss), np.array([0, *program.objective.ends], np.float32)]
     return Workspace(memory[skip : skip + floats], *layout)
 
 
@@ -185,6 +195,17 @@ def _lay_out(program: Program, block_rows: int) -> tuple[Any, ...]:
     first_head = sum(layer.kind < Kind.HEAD for layer in layers)
     for number, layer in enumerate(layers):
         source, width = layers[layer.source], layer.width
+        if layer.kind in (Kind.OUTPUTS, Kind.INTERCEPTS):
+            layer = layer._replace(deltas=reserve(padded(width), block_rows))
+            if layer.kind == Kind.OUTPUTS:
+                values, kept = (
+                    reserve(padded(width), block_rows),
+                    reserve(block_rows, padded(width)),
+                )
+                layers[number] = layer._replace(values=values, kept=kept, right=source.values)
+            else:
+                layers[number] = layer._replace(left=reserve(1, 1), right=reserve(1, padded(width)))
+            continue
         if number >= first_head:
             layers[number] = layer._replace(
                 deltas=logit_deltas, left=logit_deltas, right=source.values, kept=layer.weights
@@ -204,7 +225,8 @@ def _lay_out(program: Program, block_rows: int) -> tuple[Any, ...]:
             places["statistics"] = reserve(3, block_rows)
         layers[number] = layer._replace(**places)
     tables = _table(layers), _table(pieces)
-    return end, *tables, len(layers), first_head, len(pieces), block_rows, bank_size, row_vectors
+    counts = len(layers), first_head, len(layers) - bool(program.objective.ends), len(pieces)
+    return end, *tables, *counts, block_rows, bank_size, row_vectors
 
 
 def _connect(operations: tuple[Operation, ...]) -> list[Layer]:
@@ -238,6 +260,8 @@ def _weights_shape(operation: Operation, inputs: int) -> tuple[int, int]:
     if operation.weight is None:
         return 0, 0
     biased = operation.bias is not None
+    if operation.kind == Kind.INTERCEPTS:
+        return 1, operation.width
     if operation.kind == Kind.NORM:
         return 1, padded(inputs) * (1 + biased)
     return (

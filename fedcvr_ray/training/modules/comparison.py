@@ -25,7 +25,7 @@ def compare(program: Program, network: Network, batch: Batch) -> None:
     network.reset()
     network.module.eval()
     count, weights, features = len(batch.labels), network.flatten(), batch.features.numpy()
-    expected = network.logits(batch.features.clone()).detach().numpy()
+    expected = network.logits(batch.features.clone()).detach().numpy().T
     _require_equal("logits", logits(program, weights[None], features)[0], expected)
 
     factors = torch.full((count,), _ROW_WEIGHT)

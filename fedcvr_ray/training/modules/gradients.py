@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, softplus
 
 from fedcvr_ray.arrays import Floats
 from fedcvr_ray.training.loss_table import look_up
 from fedcvr_ray.training.modules.network import Network
+from fedcvr_ray.training.objective import Loss, Objective
 
 _BLOCK_FLOATS = 2**23
 
@@ -31,18 +32,33 @@ class Batch(NamedTuple):
             features=self.features[rows], labels=self.labels[rows], weights=weights
         )
 
-    def losses(self, network: Network, reduction: str) -> Tensor:
-        logits, weight = network.logits(self.features).float(), self.positive_weight
+    def losses(self, logits: Tensor, objective: Objective, reduction: str) -> Tensor:
+        logits, weight = logits.float(), self.positive_weight
         if self.weights is not None:  # The logits keep their values, and their gradients shrink.
-            logits = logits.detach() + self.weights * (logits - logits.detach())
+            factors = self.weights if logits.ndim == 1 else self.weights[:, None]
+            logits = logits.detach() + factors * (logits - logits.detach())
         if self.loss_table is not None:
             found = look_up(self.loss_table, logits.detach().numpy(), self.labels.numpy())
             loss, slope = map(torch.from_numpy, found)
             losses = loss + slope * (logits - logits.detach())  # which has that value and slope
-            return losses.mean() if reduction == "mean" else losses
-        return binary_cross_entropy_with_logits(
-            logits, self.labels, reduction=reduction, pos_weight=weight
-        )
+        elif objective.loss == Loss.SQUARED:
+            losses = (logits - self.labels).square() / 2
+        elif objective.loss == Loss.SOFTMAX:
+            losses = cross_entropy(logits, self.labels.long(), reduction="none")
+        elif objective.loss == Loss.HAZARDS:
+            losses = _hazard_losses(logits, self.labels[:, None], objective.ends)
+        else:
+            return binary_cross_entropy_with_logits(
+                logits, self.labels, reduction=reduction, pos_weight=weight
+            )
+        return losses.mean() if reduction == "mean" else losses
+
+
+def _hazard_losses(logits: Tensor, labels: Tensor, ends: tuple[float, ...]) -> Tensor:
+    times = labels.new_tensor([0, *ends])
+    events = (labels > times[:-1]) & (labels <= times[1:])
+    survived = ((labels.abs() - times[:-1]) / times.diff()).clamp(0, 1)
+    return torch.where(events, softplus(-logits), survived * softplus(logits)).sum(1)
 
 
 def mean_gradient(network: Network, batch: Batch) -> float:
@@ -50,7 +66,7 @@ def mean_gradient(network: Network, batch: Batch) -> float:
     network.gradient.zero_()
     if not len(batch.labels):
         return 0.0
-    loss = batch.losses(network, "mean")
+    loss = batch.losses(network.logits(batch.features), network.objective, "mean")
     loss.backward()
     return loss.item() * len(batch.labels)
 
@@ -73,7 +89,10 @@ class RowGradients:
         network, rows = self.network, len(batch.labels)
         network.reset()  # so that no state carries one row's values to another's gradient
         network.gradient.zero_()
-        losses = batch.losses(network, "none")
+        logits = network.logits(batch.features)
+        if network.objective.ends:
+            logits.retain_grad()  # A row's gradient at its logits is also that at the intercepts.
+        losses = batch.losses(logits, network.objective, "none")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*backward hook")
             losses.sum().backward()
@@ -84,6 +103,8 @@ class RowGradients:
             parts.append(
                 losses.new_zeros(rows, size) if found is None else found.reshape(rows, size)
             )
+        if network.objective.ends:
+            parts.append(logits.grad)
         return losses.detach(), torch.cat(parts, dim=1)
 
     def clipped_sum(self, batch: Batch, clip: float) -> tuple[Tensor, float, int]:

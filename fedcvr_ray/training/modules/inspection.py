@@ -15,6 +15,7 @@ from fedcvr_ray.training.modules.comparison import compare
 from fedcvr_ray.training.modules.gradients import Batch, RowGradients, mean_gradient
 from fedcvr_ray.training.modules.listing import Unsupported, list_operations
 from fedcvr_ray.training.modules.network import Network
+from fedcvr_ray.training.objective import Loss, Objective
 from fedcvr_ray.training.program import Program
 from fedcvr_ray.training.torch_state import isolated, reseed
 from fedcvr_ray.usercode.definition import UserCode, UserCodeError
@@ -41,23 +42,28 @@ Findings = tuple[int, int, str, Program | None, str]
 
 
 def inspect_module(
-    code: UserCode, features: int, mechanism: str | None, by_patient: bool
+    code: UserCode, features: int, mechanism: str | None, by_patient: bool, objective: Objective
 ) -> Findings:
-    digest = Network(code, features, shares_state=False).digest()
-    return _inspect(code, digest, features, mechanism, by_patient)
+    digest = Network(code, features, objective, shares_state=False).digest()
+    return _inspect(code, digest, features, mechanism, by_patient, objective)
 
 
 @lru_cache(maxsize=64)
 def _inspect(
-    code: UserCode, digest: str, features: int, mechanism: str | None, by_patient: bool
+    code: UserCode,
+    digest: str,
+    features: int,
+    mechanism: str | None,
+    by_patient: bool,
+    objective: Objective,
 ) -> Findings:
     """The trial can take longer than a run, so a process makes it once for each module as built."""
-    network = Network(code, features, shares_state=mechanism is None)
+    network = Network(code, features, objective, shares_state=mechanism is None)
     with isolated(), code.user_errors():
         # A layer that starts at zero would hide whatever lies below it.
         network.weights += 0.02 * torch.randn_like(network.weights)
         rows = torch.randn(_ROWS, features, dtype=torch.float32)
-        batch = Batch(rows, (torch.arange(_ROWS) % 2).float())
+        batch = Batch(rows, torch.from_numpy(objective.made_up_labels(_ROWS)))
         _check_output(network, rows)
         _check_views(network)
         _check_scoring(network, rows)
@@ -76,7 +82,8 @@ def _inspect(
 
 
 def _checked_program(network: Network, batch: Batch) -> Program:
-    program = list_operations(Network(network.code, network.features, True), batch.features)
+    traced = Network(network.code, network.features, network.objective, shares_state=True)
+    program = list_operations(traced, batch.features)
     compare(program, network, batch)
     return program
 
@@ -98,19 +105,19 @@ def _check_output(network: Network, rows: Tensor) -> None:
     label = network.code.label
     for training in (True, False):
         network.module.train(training)
-        logits = network.logits(rows.clone())
+        logits = network.outputs(rows.clone())
         if training and not logits.requires_grad:
             raise InputError(
                 f"{label}: no gradient leads from its output to its parameters. "
                 "Return the logits as they are, not detached or rounded."
             )
-        last = logits.grad_fn
+        last = None if network.objective.loss == Loss.SQUARED else logits.grad_fn
         while last is not None and _RESHAPING.match(last.name()):
             last = last.next_functions[0][0]
         if last is not None and (squashing := _SQUASHING.match(last.name())):
             raise InputError(
                 f"{label} ends in a {squashing[0].lower()}. The loss and the scores apply a "
-                "sigmoid themselves, so risks would be squashed twice. Return the logits."
+                "sigmoid or softmax, so risks would be squashed twice. Return the logits."
             )
 
 

@@ -108,7 +108,7 @@ class _Lister(fx.Interpreter):
             # The module itself ran on these rows, so the torch trainer can still take it.
             raise Unsupported(f"its trace fails at `{self._name}` ({error})") from None
         logits = self._numbers[next(iter(reversed(self.graph.nodes)))]
-        return assemble(self._operations, logits, self._network.trainable)
+        return assemble(self._operations, logits, self._network.trainable, self._network.objective)
 
     def run_node(self, n: fx.Node) -> Any:
         self._node = n

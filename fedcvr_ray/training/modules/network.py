@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from fedcvr_ray.arrays import Floats
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.training.inputs import check_shape, check_size
+from fedcvr_ray.training.objective import Objective
 from fedcvr_ray.training.torch_state import isolated, reseed
-from fedcvr_ray.usercode.definition import UserCode, takes_features
+from fedcvr_ray.usercode.definition import UserCode, takes_features, takes_outputs
 from fedcvr_ray.usercode.fingerprint import fingerprint
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -22,15 +23,22 @@ _LARGEST_SHARED = 2.0**24  # beyond it a value is a marker, such as a mask's -in
 class Network:
     """The trainable parameters are views of `weights`, and their gradients of `gradient`.
 
-    With `shares_state`, the flat vector ends in the module's other saved floats.
+    The objective's intercepts follow them. With `shares_state`, the flat vector ends in the
+    module's other saved floats.
     """
 
     def __init__(
-        self, code: UserCode, features: int, shares_state: bool, seed: int = 0, double: bool = False
+        self,
+        code: UserCode,
+        features: int,
+        objective: Objective,
+        shares_state: bool,
+        seed: int = 0,
+        double: bool = False,
     ) -> None:
-        self.code, self.features = code, features
+        self.code, self.features, self.objective = code, features, objective
         with isolated(seed), code.user_errors():
-            self.module = _build(code, features)
+            self.module = _build(code, features, objective)
             if double:
                 self.module.double()
             self.parameters = [each for each in self.module.parameters() if each.requires_grad]
@@ -58,10 +66,13 @@ class Network:
         sizes = [each.numel() for each in self.parameters]
         if not sum(sizes):
             raise InputError(f"{self.code.label} has no parameters to train. Give it some.")
-        self.weights = torch.cat([each.detach().reshape(-1) for each in self.parameters])
+        first = torch.tensor(self.objective.first_intercepts(), dtype=self.parameters[0].dtype)
+        self._intercepts = nn.Parameter(first)
+        tied, sizes = [*self.parameters, self._intercepts], [*sizes, len(first)]
+        self.weights = torch.cat([each.detach().reshape(-1) for each in tied])
         self.gradient = torch.zeros_like(self.weights)
         views = zip(self.weights.split(sizes), self.gradient.split(sizes), strict=True)
-        for parameter, (values, gradient) in zip(self.parameters, views, strict=True):
+        for parameter, (values, gradient) in zip(tied, views, strict=True):
             parameter.data = values.view(parameter.shape)
             parameter.grad = gradient.view(parameter.shape)
 
@@ -131,11 +142,19 @@ class Network:
     def state_dict(self, weights: Floats) -> dict[str, NDArray[Any]]:
         with isolated(), self.code.user_errors():
             self.load(weights)
-            return {name: each.numpy().copy() for name, each in self.module.state_dict().items()}
+            state = {name: each.numpy().copy() for name, each in self.module.state_dict().items()}
+        if self.objective.ends:
+            state["intercepts"] = self._intercepts.detach().numpy().copy()
+        return state
 
     def logits(self, features: Tensor) -> Tensor:
-        """One logit for each row, in the mode that the module is in."""
-        rows = len(features)
+        """The module's outputs, with any intercepts added."""
+        outputs = self.outputs(features)
+        return outputs[:, None] + self._intercepts if self.objective.ends else outputs
+
+    def outputs(self, features: Tensor) -> Tensor:
+        """One number for each row, or a row for each, in the mode that the module is in."""
+        rows, width = len(features), self.objective.width
         # One row has no variance, so it is normalised by the running statistics.
         resting = [norm for norm in self._norms if norm.training] if rows == 1 else []
         for norm in resting:
@@ -144,18 +163,23 @@ class Network:
         for norm in resting:
             norm.train()
         is_tensor = isinstance(output, Tensor)
-        if not is_tensor or output.numel() != rows or output.shape not in ((rows,), (rows, 1), ()):
+        shapes = [(rows, width), *([(rows,), ()] if width == 1 else [(width,)])]
+        if not is_tensor or output.numel() != rows * width or output.shape not in shapes:
             found = f"shape {list(output.shape)}" if is_tensor else f"a {type(output).__name__}"
-            raise InputError(
-                f"{self.code.label} returns {found} for {rows} rows. "
-                f"Return one logit a row: a tensor of shape [{rows}] or [{rows}, 1]."
-            )
-        return output.reshape(rows)
+            wanted = f"one logit a row: a tensor of shape [{rows}] or [{rows}, 1]."
+            if width > 1:
+                wanted = (
+                    f"a logit for each class: a tensor of shape [{rows}, {width}]. A constructor "
+                    "with a parameter named `outputs` is given their number."
+                )
+            raise InputError(f"{self.code.label} returns {found} for {rows} rows. Return {wanted}")
+        return output.reshape(rows, width) if width > 1 else output.reshape(rows)
 
     def score(self, weights: Floats, features: Floats) -> Floats:
         """See `Model.logits`."""
         check_shape("features", features, len(features), self.features)
-        result = np.empty((len(weights), len(features)), np.float32)
+        several = len(self.objective.ends) or self.objective.width * (self.objective.width > 1)
+        result = np.empty((len(weights), *[several] * bool(several), len(features)), np.float32)
         with isolated(), torch.no_grad(), self.code.user_errors():
             for own, logits in zip(weights, result, strict=True):
                 self.load(own)
@@ -164,7 +188,7 @@ class Network:
                 for start in range(0, len(features), _SCORED_ROWS):
                     block = slice(start, start + _SCORED_ROWS)
                     rows = torch.tensor(features[block].copy(), dtype=self.weights.dtype)
-                    logits[block] = self.logits(rows).numpy()
+                    logits[..., block] = self.logits(rows).numpy().T
         return result
 
 
@@ -175,14 +199,19 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, int | float | str | np.generic | np.ndarray | Tensor)
 
 
-def _build(code: UserCode, features: int) -> nn.Module:
+def _build(code: UserCode, features: int, objective: Objective) -> nn.Module:
     factory = code.load()
-    module = factory(features) if takes_features(factory) else factory()
+    arguments = {"outputs": objective.width} if takes_outputs(factory) else {}
+    module = factory(features, **arguments) if takes_features(factory) else factory(**arguments)
     if not isinstance(module, nn.Module):
         raise InputError(
             f"{code.label} gives a {type(module).__name__}, but a model must be a torch.nn.Module."
         )
     if any(map(nn.parameter.is_lazy, [*module.parameters(), *module.buffers()])):
         module.eval()(torch.zeros(2, features))
+    if hasattr(module, "intercepts") and objective.ends:
+        raise InputError(
+            f"{code.label} has a part named intercepts, as the intervals' own are. Rename it."
+        )
     check_size(sum(each.numel() for each in [*module.parameters(), *module.buffers()]))
     return module.cpu().float()
