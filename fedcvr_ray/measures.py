@@ -1,5 +1,6 @@
 """The names of what a run is measured by, and which way is better."""
 
+from itertools import chain
 from typing import Literal, get_args
 
 FEWEST_PEOPLE = 5
@@ -10,14 +11,30 @@ LabelKind = Literal["binary", "classes", "number", "survival"]
 Metric = Literal[
     "auc", "within_auc", "site_auc", "worst_site_auc", "auprc", "f1",
     "precision", "recall", "accuracy", "site_accuracy", "brier", "log_loss",
+    "mse", "r2", "c_index",
 ]  # fmt: skip
-METRICS: tuple[str, ...] = get_args(Metric)
-"""These are measured in every round, and can rank models."""
+ALL_METRICS: tuple[str, ...] = get_args(Metric)
+"""These can rank models."""
+METRICS = ALL_METRICS[: ALL_METRICS.index("mse")]
+"""Those of a binary label."""
+KIND_METRICS: dict[str, tuple[str, ...]] = {
+    "binary": METRICS,
+    "classes": ("accuracy", "log_loss", "auc", "within_auc", "brier"),
+    "number": ("r2", "mse"),
+    "survival": ("c_index", "auc", "within_auc", "brier", "log_loss"),
+}
 CALIBRATION = ("calibration_slope", "observed_expected")
 """These are measured on the final model. They are best at 1, so they cannot rank."""
-MEASURES = (*METRICS, "rounds_to_95", "late_stability")
+FINAL_FIGURES: dict[str, tuple[str, ...]] = {
+    "binary": CALIBRATION,
+    "classes": (),
+    "number": ("calibration_slope", "mean_residual"),
+    "survival": (*CALIBRATION, "observed_risk", "mean_risk"),
+}
+ALL_FIGURES = (*ALL_METRICS, *dict.fromkeys(chain(*FINAL_FIGURES.values())))
+MEASURES = (*ALL_METRICS, "rounds_to_95", "late_stability")
 """What runs can be compared on: the metrics, and two figures of how they were reached."""
-LOWER_IS_BETTER = ("brier", "log_loss", "rounds_to_95", "late_stability")
+LOWER_IS_BETTER = ("brier", "log_loss", "mse", "rounds_to_95", "late_stability")
 EQUATION_NOTE = (
     "The risk is 1/(1 + exp(−L)), where L is the intercept plus each coefficient times its term, "
     "in the column's own unit. A term such as NAME=CODE is 1 for that code and else 0. Wald's "

@@ -15,7 +15,7 @@ def poisoned(run: Run, clients: Integers, rows: ClientRows) -> ClientRows:
     theirs = rows.of(np.flatnonzero(run.schedule.is_attacker[clients])).by_row()
     flipped = rows.index[spans(theirs.starts, theirs.starts + theirs.sizes)[0]]
     labels = rows.labels.copy()
-    labels[flipped] = 1 - labels[flipped]
+    labels[flipped] = run.task.flipped(labels[flipped])
     return replace(rows, labels=labels)
 
 

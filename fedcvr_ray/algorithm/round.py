@@ -10,7 +10,7 @@ import numpy as np
 
 from fedcvr_ray.algorithm.attacks import as_sent
 from fedcvr_ray.algorithm.messages import Reply, Request, StackReply, StackRequest
-from fedcvr_ray.algorithm.opening import mean_label, opening_run
+from fedcvr_ray.algorithm.opening import first_intercepts, opening_run
 from fedcvr_ray.algorithm.server import Diverged, RoundResult, Server, ServerState
 
 if TYPE_CHECKING:  # A driver needs only the server's half, and so imports no training code.
@@ -59,13 +59,12 @@ def start_round(server: Server, state: ServerState) -> OpenRound:
 
 
 def _opening_round(server: Server) -> OpenRound:
-    """Estimates the prevalence through the same round, and starts the model's intercept there."""
+    """Estimates the outcomes' shares through the same round, and starts the intercepts there."""
     run, opener = server.run, Server(opening_run(server.run))
     result = yield from server_round(opener, opener.first_state()._replace(rounds_done=-1))
     if isinstance(result, Diverged):
         return result
-    intercept = run.task.first_intercept(mean_label(run, result.state.weights), run.settings)
-    return RoundResult(server.first_state(intercept), {})
+    return RoundResult(server.first_state(first_intercepts(run, result.state.weights)), {})
 
 
 def finish(open_round: OpenRound, reply: Reply) -> RoundResult | Diverged:

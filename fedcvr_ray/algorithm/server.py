@@ -55,14 +55,14 @@ class Server:
         """Whether the strategy has left itself unchanged, so that `ServerState` is all there is."""
         return self.strategy.fingerprint() == self._as_built
 
-    def first_state(self, intercept: float | None = None) -> ServerState:
+    def first_state(self, intercepts: Doubles | None = None) -> ServerState:
         """A run that opens by estimating the prevalence starts a round early, at round 0."""
         run, weights = self.run, self.run.first_weights()
-        if intercept is not None:
-            weights[-1] = intercept
+        if intercepts is not None:
+            weights[-len(intercepts) :] = intercepts
         strategy_state = self.strategy.init(weights[: run.model.trainable].astype(np.float64))
         snr = SnrAverages(*np.zeros((2, run.model.size))) if run.settings.measure_snr else None
-        done = -1 if run.opening and intercept is None else 0
+        done = -1 if run.opening and intercepts is None else 0
         return ServerState(done, weights, strategy_state, run.mechanism.first_clip, snr)
 
     def aggregate(self, reply: Reply, cohort: Cohort, round_number: int, clip: float) -> Release:

@@ -10,6 +10,7 @@ from fedcvr_ray.baselines.common import BaselineResult, learners
 from fedcvr_ray.errors import FedCVRError
 from fedcvr_ray.evaluation.evaluator import Evaluator
 from fedcvr_ray.settings import Settings
+from fedcvr_ray.tasks.base import BOOSTING
 from fedcvr_ray.training.model import build_model
 
 
@@ -24,10 +25,7 @@ def pooled_logistic(evaluator: Evaluator) -> BaselineResult:
 
 
 def pooled_boosting(evaluator: Evaluator) -> BaselineResult:
-    """Shallow, slow trees: scikit-learn's default of 31 leaves overfits a few thousand rows."""
-    trees = HistGradientBoostingClassifier(
-        learning_rate=0.05, max_depth=3, early_stopping=False, random_state=evaluator.settings.seed
-    )
+    trees = HistGradientBoostingClassifier(**BOOSTING, random_state=evaluator.settings.seed)
     with threadpool_limits(1):
         trees.fit(*_weighted_rows(evaluator))
         return BaselineResult(

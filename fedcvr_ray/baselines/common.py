@@ -9,7 +9,6 @@ import numpy as np
 from fedcvr_ray.arrays import ClientRows, Floats, Table
 from fedcvr_ray.datasets.held_out import site_training_rows
 from fedcvr_ray.evaluation.evaluator import Evaluation, Evaluator
-from fedcvr_ray.evaluation.risk import logits_of, risks
 from fedcvr_ray.streams import stream
 
 Fitted = TypeVar("Fitted")
@@ -57,10 +56,13 @@ def learners(evaluator: Evaluator, pooled: bool) -> dict[str, ClientRows]:
 
 
 def site_logits(
-    models: Mapping[str, Fitted], site: str, logits: Callable[[Fitted], Floats]
+    evaluator: Evaluator,
+    models: Mapping[str, Fitted],
+    site: str,
+    logits: Callable[[Fitted], Floats],
 ) -> Floats:
-    """A site uses its own model. One that has none takes the mean of the models' risks."""
+    """A site uses its own model. One that has none takes the mean of the models."""
     usable = [models[site]] if site in models else list(models.values())
     if len(usable) == 1:
         return logits(usable[0])
-    return logits_of(np.asarray(sum(risks(logits(model)) for model in usable)) / len(usable))
+    return evaluator.mean_logits(map(logits, usable), len(usable))

@@ -101,7 +101,8 @@ def _patients(run: Run, evaluator: Evaluator) -> ClientRows:
 
 
 def _logits(evaluator: Evaluator, networks: Networks, site: str, features: Floats) -> Floats:
-    return site_logits(networks, site, lambda weights: evaluator.model.logits(weights, features))
+    score = evaluator.model.logits
+    return site_logits(evaluator, networks, site, lambda weights: score(weights, features))
 
 
 def _score(evaluator: Evaluator, names: list[str], rounds: list[Floats]) -> Table:
@@ -110,4 +111,4 @@ def _score(evaluator: Evaluator, names: list[str], rounds: list[Floats]) -> Tabl
         _logits(evaluator, networks, site, test.features[rows])
         for site, rows in site_slices(test).items()
     ]
-    return evaluator.score_logits(np.concatenate(logits, axis=1))
+    return evaluator.score_logits(np.concatenate(logits, axis=-1))

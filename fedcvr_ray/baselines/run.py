@@ -6,11 +6,13 @@ from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.baselines.common import BaselineResult, real_rows, site_logits
 from fedcvr_ray.baselines.networks import train_networks
 from fedcvr_ray.baselines.score import score_logits
+from fedcvr_ray.baselines.task_fits import task_baseline
 from fedcvr_ray.datasets.sites import Dataset
 from fedcvr_ray.evaluation.conclusion import conclude_logits
 from fedcvr_ray.evaluation.evaluator import Evaluator
 from fedcvr_ray.evaluation.risk import logits_of
 from fedcvr_ray.settings import score_column
+from fedcvr_ray.tasks.binary import Binary
 
 __all__ = ["BaselineResult", "run_baseline"]
 
@@ -20,6 +22,8 @@ def run_baseline(dataset: Dataset, run: Run) -> BaselineResult:
     evaluator = run.task.evaluator(dataset, settings, run.model, run.validating)
     if settings.strategy in ("pooled", "site-only"):
         return train_networks(run, evaluator, pooled=settings.strategy == "pooled")
+    if not isinstance(run.task, Binary):
+        return task_baseline(run.task, evaluator)
     if settings.strategy == "site-prevalence":
         return _site_prevalence(evaluator)
     if column := score_column(settings.strategy):
@@ -41,7 +45,7 @@ def _site_prevalence(evaluator: Evaluator) -> BaselineResult:
         shares[site] = weighted / (weighted + len(labels) - positives)
     evaluation = evaluator.conclude_scores(
         lambda site, rows: site_logits(
-            shares, site, lambda share: logits_of(np.full(len(rows), share))
+            evaluator, shares, site, lambda share: logits_of(np.full(len(rows), share))
         )
     )
     return BaselineResult(evaluation)

@@ -14,13 +14,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedcvr_ray.arrays import Doubles, Floats
+from fedcvr_ray.arrays import Floats
 
 _AT_ONCE = np.float32(1e-30)
 """Stands for an event at time zero, which must be positive like any other event."""
 
 
-def signed_times(events: Doubles, times: Doubles, horizon: float) -> Floats:
+def signed_times(events: np.ndarray, times: np.ndarray, horizon: float) -> Floats:
     followed = np.minimum(times, horizon).astype(np.float32)
     signed = np.where((events > 0) & (times <= horizon), np.maximum(followed, _AT_ONCE), -followed)
     return np.where(np.isnan(events) | np.isnan(times), np.float32(np.nan), signed)

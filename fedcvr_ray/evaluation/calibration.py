@@ -44,7 +44,7 @@ def calibration_by_group(
     groups = len(bounds) - 1
     slopes = np.full(groups + together, np.nan)
     starts, ends = np.append(bounds[:-1], 0), np.append(bounds[1:], len(labels))
-    _fit_slopes(logits.astype(np.float64), labels.astype(np.float64), starts, ends, slopes)
+    _fit_slopes(np.array([logits, labels, np.ones(len(labels))], np.float64), starts, ends, slopes)
     group = group_numbers(bounds)
     observed, expected = (
         np.append(sums := np.bincount(group, values, groups), sums.sum())
@@ -54,14 +54,23 @@ def calibration_by_group(
     return {"calibration_slope": slopes, "observed_expected": ratios}
 
 
+def weighted_slopes(
+    logits: Floats, labels: np.ndarray, weights: Doubles, bounds: Integers
+) -> Doubles:
+    """Each group's slope, when each row counts by its weight."""
+    kept, slopes = np.flatnonzero(weights > 0), np.full(len(bounds) - 1, np.nan)
+    rows, ends = np.array([logits[kept], labels[kept], weights[kept]]), kept.searchsorted(bounds)
+    _fit_slopes(rows, ends[:-1], ends[1:], slopes)
+    return slopes
+
+
 @jit
-def _fit_slopes(
-    logits: Doubles, labels: Doubles, starts: Integers, ends: Integers, slopes: Doubles
-) -> None:
+def _fit_slopes(rows: Doubles, starts: Integers, ends: Integers, slopes: Doubles) -> None:
+    """`rows` holds the logits, the labels and the weights."""
     for group in range(len(slopes)):
-        x, y = logits[starts[group] : ends[group]], labels[starts[group] : ends[group]]
-        if _classes_overlap(x, y):
-            slopes[group] = _slope(x, y)
+        own = slice(starts[group], ends[group])
+        if _classes_overlap(rows[0][own], rows[1][own]):
+            slopes[group] = _slope(rows[0][own], rows[1][own], rows[2][own])
 
 
 @jit
@@ -80,7 +89,7 @@ def _classes_overlap(x: Doubles, y: Doubles) -> bool:
 
 
 @jit
-def _slope(x: Doubles, y: Doubles) -> float:
+def _slope(x: Doubles, y: Doubles, counts: Doubles) -> float:
     """Logistic regression of y on x by Newton's method, which halves a step that does harm."""
     centre = 0.0
     for row in range(len(x)):
@@ -93,9 +102,9 @@ def _slope(x: Doubles, y: Doubles) -> float:
             centred = x[row] - centre
             logit = intercept + intercept_step + (slope + slope_step) * centred
             odds = math.exp(-abs(logit))
-            error = y[row] - (1.0 if logit > 0 else odds) / (1 + odds)
-            variance = odds / (1 + odds) ** 2
-            loss += max(0.0, (1 - 2 * y[row]) * logit) + math.log1p(odds)
+            error = counts[row] * (y[row] - (1.0 if logit > 0 else odds) / (1 + odds))
+            variance = counts[row] * odds / (1 + odds) ** 2
+            loss += counts[row] * (max(0.0, (1 - 2 * y[row]) * logit) + math.log1p(odds))
             residual += error
             residual_x += error * centred
             weight += variance

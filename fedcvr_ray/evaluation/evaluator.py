@@ -1,6 +1,6 @@
 """The one place beside the held-out rows that turns weights into metrics."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from fedcvr_ray.datasets.sites import Dataset
 from fedcvr_ray.evaluation.conclusion import Evaluation, Scorer, conclude
 from fedcvr_ray.evaluation.metrics import Tally, run_metrics, tally
 from fedcvr_ray.evaluation.patients import large_sites
+from fedcvr_ray.evaluation.risk import logits_of, risks
 from fedcvr_ray.measures import METRICS
 from fedcvr_ray.settings import Settings
 from fedcvr_ray.training.model import Model
@@ -55,6 +56,10 @@ class Evaluator:
         """A threshold that is still to be tuned is 0.5."""
         threshold = 0.5 if self.settings.threshold == "tuned" else self.settings.threshold
         return tally(logits, self.test.labels, self.test.bounds, threshold)
+
+    def mean_logits(self, logits: Iterable[Floats], count: int) -> Floats:
+        """The logits of `count` models together: those of their mean risk."""
+        return logits_of(np.asarray(sum(map(risks, logits))) / count)
 
     def conclude(self, weights: Floats, personal: Mapping[str, Floats] | None = None) -> Evaluation:
         """The final evaluation. A site that has personal weights is scored with those."""

@@ -3,17 +3,17 @@
 Each measures groups of rows. All the test rows are one such group, and so is a site or a subgroup.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
-from fedcvr_ray.arrays import Doubles, Floats, Integers, Table
+from fedcvr_ray.arrays import Doubles, Floats, Integers, Table, stacked
 from fedcvr_ray.datasets.schema import Label
 from fedcvr_ray.evaluation.calibration import BINS
 from fedcvr_ray.evaluation.conclusion import Evaluation, Scorer, site_slices
-from fedcvr_ray.evaluation.evaluator import Evaluator
+from fedcvr_ray.evaluation.evaluator import LOGITS_AT_ONCE, Evaluator
 from fedcvr_ray.evaluation.metrics import ratio
 from fedcvr_ray.evaluation.patients import count_patients, total_counts
 
@@ -32,17 +32,29 @@ class Groups:
         raise NotImplementedError
 
     def details(self, logits: Floats) -> Table:
-        """One model's further figures, and the counts that the rule on small counts needs."""
+        """One model's further figures."""
         raise NotImplementedError
 
     def tables(self, logits: Floats) -> dict[str, Table]:
         """The curves and tables of one model on one group."""
         raise NotImplementedError
 
+    def parts(self) -> dict[str, np.ndarray]:
+        """By name, the rows of each part that every figure rests on."""
+        return {}
+
+    def counts(self) -> Table:
+        """The rows and patients, and what else the rule on small counts needs."""
+        everyone, parts = np.ones(len(self.labels), bool), self.parts()
+        return (
+            {"rows": self.sizes, "patients": self.people(everyone)}
+            | {name: count_patients(None, self.bounds, own) for name, own in parts.items()}
+            | {"fewest_patients": self.fewest(everyone, *parts.values())}
+        )
+
     def described(self, logits: Floats) -> Table:
-        everyone = self.people(np.ones(len(self.labels), bool))
         metrics = {name: values[0] for name, values in self.metrics(logits[None]).items()}
-        return {"rows": self.sizes, "patients": everyone} | metrics | self.details(logits)
+        return self.counts() | metrics | self.details(logits)
 
     def of(self, members: Sequence[Integers]) -> tuple["Groups", Integers]:
         """Other groups of these rows, and their rows one group after another."""
@@ -51,7 +63,7 @@ class Groups:
         return type(self)(self.label, self.labels[index], patients, bounds), index
 
     def tenths(self, scores: Floats | Doubles) -> tuple["Groups", Integers]:
-        """The rows in bins, from the lowest scores. Equal scores share one, so some may be empty."""
+        """The rows in bins, from the lowest scores. Equal scores share one, and may empty one."""
         bins = np.searchsorted(np.quantile(scores, np.arange(1, BINS) / BINS), scores)
         return self.of([np.flatnonzero(bins == each) for each in range(BINS)])
 
@@ -77,7 +89,7 @@ class Groups:
         return values - np.repeat(self.means(values), self.sizes)
 
 
-def curve(name: str, x: Any, y: Any, **counts: Any) -> Table:
+def curve(name: str, x: Any, y: Any, counts: Table) -> Table:
     columns = {"x": x, "y": y} | counts
     return {"curve": np.full(len(x), name)} | {k: np.array(v, float) for k, v in columns.items()}
 
@@ -91,14 +103,20 @@ class GroupedEvaluator(Evaluator):
         bounds = test.bounds[[0, -1]]
         return self.kind(self.dataset.schema.label, test.labels, test.patients, bounds)
 
+    def score(self, weights: Floats) -> Table:
+        features = self.test.features
+        block = max(1, LOGITS_AT_ONCE // len(features))
+        blocks = (weights[start : start + block] for start in range(0, len(weights), block))
+        return stacked([self.score_logits(self.model.logits(each, features)) for each in blocks])
+
     def score_logits(self, logits: Floats) -> Table:
         finite = np.isfinite(logits).reshape(len(logits), -1).all(axis=1)
         with np.errstate(all="ignore"):
             metrics = self.everyone.metrics(logits)
         return {name: np.where(finite, values[:, 0], np.nan) for name, values in metrics.items()}
 
-    def mean_logits(self, logits: Sequence[Floats]) -> Floats:
-        return np.mean(logits, axis=0)
+    def mean_logits(self, logits: Iterable[Floats], count: int) -> Floats:
+        return np.asarray(sum(logits)) / np.float32(count)
 
     def conclude_scores(self, scorer: Scorer, one_model: bool = False) -> Evaluation:
         test, everyone = self.test, self.everyone
@@ -117,13 +135,12 @@ class GroupedEvaluator(Evaluator):
         if self.validating:
             return Evaluation(summary)
 
-        counts = total_counts(test)
-        del counts["test_positives"]
-        for name, values in everyone.details(logits).items():
+        for name, values in (everyone.counts() | everyone.details(logits)).items():
             summary[f"test_{name}" if values.dtype.kind == "i" else name] = values.item()
+        summary["four_patients_rows"] = total_counts(test)["four_patients_rows"]
         tables = {"sites": sites} | everyone.tables(logits)
-        if test.subgroups:
+        if any(own.any() for own in test.subgroups.values()):
             groups, index = everyone.of([np.flatnonzero(own) for own in test.subgroups.values()])
             names = dict(zip(("attribute", "group"), np.array(list(test.subgroups)).T, strict=True))
             tables["subgroups"] = names | groups.described(logits[..., index])
-        return Evaluation(summary | counts, tables)
+        return Evaluation(summary, tables)

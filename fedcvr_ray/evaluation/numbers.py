@@ -18,25 +18,24 @@ class NumberGroups(Groups):
 
     def details(self, logits: Floats) -> Table:
         predicted, label = self.centred(logits), self.label
-        # If nearly all have one value, the figures rest on the few who have another.
-        usual = self.labels[np.lexsort((self.labels, np.repeat(self.bounds[:-1], self.sizes)))]
-        usual = usual[np.repeat(self.bounds[:-1] + self.sizes // 2, self.sizes)]
         return {
             "calibration_slope": ratio(
                 self.means(predicted * self.labels), _or_zero(self.means(predicted**2))
             ),
             "mean_residual": self.means(self.labels - logits) * label.scale,
-            "fewest_patients": self.fewest(np.ones(len(usual), bool), self.labels != usual),
         }
+
+    def parts(self) -> dict[str, np.ndarray]:
+        """If nearly all have one value, the figures rest on the few who have another."""
+        return {"unusual": self.labels != np.median(self.labels)}
 
     def tables(self, logits: Floats) -> dict[str, Table]:
         """The residuals' mean and mean square, for each tenth of the predictions."""
         (bins, index), label = self.tenths(logits), self.label
         residuals = (bins.labels - logits[index]).astype(np.float64) * label.scale
         predicted = label.centre + label.scale * bins.means(logits[index])
-        counts = {"rows": bins.sizes, "fewest_patients": bins.people(np.ones(len(index), bool))}
         curves = [
-            curve(name, predicted, bins.means(residuals**power), **counts)
+            curve(name, predicted, bins.means(residuals**power), bins.counts())
             for name, power in (("residual", 1), ("squared_residual", 2))
         ]
         return {"curves": stacked(curves)}

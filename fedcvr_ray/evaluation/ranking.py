@@ -18,8 +18,8 @@ class Ranking(NamedTuple):
     bounds: Integers
 
     @classmethod
-    def of(cls, scores: Floats, bounds: Integers) -> "Ranking":
-        """`scores` has a row for each set, and none is negative, so their bits order as they do."""
+    def of(cls, scores: Floats | Doubles, bounds: Integers) -> "Ranking":
+        """`scores` has a row for each set, and only a score's size counts. Its bits order alike."""
         keys = np.abs(scores, dtype=np.float32).view(np.int32).astype(np.int64)
         keys <<= 32
         keys |= np.arange(scores.shape[1])

@@ -20,7 +20,7 @@ def logits_of(risk: Doubles) -> Floats:
     return (np.log(inside) - np.log1p(-inside)).astype(np.float32)
 
 
-def class_log_chances(logits: Floats) -> Doubles:
+def class_log_chances(logits: Floats | Doubles) -> Doubles:
     """The logarithm of the softmax. The classes are the last axis but one."""
     logs = np.subtract(logits, logits.max(axis=-2, keepdims=True), dtype=np.float64)
     logs -= np.log(np.exp(logs).sum(axis=-2, keepdims=True))

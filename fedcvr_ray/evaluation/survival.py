@@ -81,35 +81,32 @@ class SurvivalGroups(Groups):
         risk = risks_from_hazards(interval_hazards(logits).sum(axis=0))
         observed, expected = self.means(self.weights * self.events), self.means(risk)
         slopes = weighted_slopes(logits_of(risk), self.events, self.weights, self.bounds)
-        return self._counts() | {
+        return {
             "calibration_slope": slopes,
             "observed_expected": ratio(observed, expected),
             "observed_risk": observed,
             "mean_risk": expected,
         }
 
-    def _counts(self) -> Table:
-        return {
-            "positives": self.sums(self.events).astype(np.int64),
-            "event_free": self.sums(self.event_free).astype(np.int64),
-            "fewest_patients": self.fewest(self.events, ~self.events, self.event_free),
-        }
+    def parts(self) -> dict[str, np.ndarray]:
+        return {"positives": self.events, "negatives": ~self.events, "event_free": self.event_free}
 
     def tables(self, logits: Floats) -> dict[str, Table]:
         """Kaplan-Meier's risk and the mean predicted one: by tenth of the rows, and by time."""
-        risks, ends = risks_from_hazards(interval_hazards(logits).cumsum(0)), self.label.interval_ends
+        risks, ends = (
+            risks_from_hazards(interval_hazards(logits).cumsum(0)),
+            self.label.interval_ends,
+        )
         bins, index = self.tenths(risks[-1])
         assert isinstance(bins, SurvivalGroups)
         observed, happened = bins.means(bins.weights * bins.events), self._intervals[0] > 0
-        by_bin = {"rows": bins.sizes} | bins._counts()
-        by_time = dict.fromkeys(by_bin, np.full(len(ends), np.nan)) | {
-            "positives": happened.sum(axis=1),
-            "fewest_patients": [self.people(each)[0] for each in happened],
-        }
+        by_bin = bins.counts()
+        by_time = dict.fromkeys(by_bin, np.full(len(ends), np.nan))
+        by_time["positives"] = happened.sum(axis=1)
         curves = [
-            curve("risk_bins", bins.means(risks[-1, index]), observed, **by_bin),
-            curve("observed_risk", ends, (self.weights * happened).mean(1).cumsum(), **by_time),
-            curve("mean_risk", ends, risks.mean(axis=1), **by_time),
+            curve("risk_bins", bins.means(risks[-1, index]), observed, by_bin),
+            curve("observed_risk", ends, (self.weights * happened).mean(1).cumsum(), by_time),
+            curve("mean_risk", ends, risks.mean(axis=1), by_time),
         ]
         return {"curves": stacked(curves)}
 

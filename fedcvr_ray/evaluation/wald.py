@@ -6,7 +6,7 @@ from fedcvr_ray.arrays import Doubles, Floats
 from fedcvr_ray.datasets.held_out import site_training_rows
 from fedcvr_ray.datasets.sites import Dataset
 from fedcvr_ray.evaluation.risk import risks
-from fedcvr_ray.results.disclosure import is_small
+from fedcvr_ray.results.small_counts import is_small
 from fedcvr_ray.settings import Settings
 
 MOST_INPUTS = 200
@@ -20,6 +20,8 @@ def wald_errors(dataset: Dataset, settings: Settings, weights: Floats) -> Double
     A private fit gets none: they would ignore its noise, and they read the rows without any.
     """
     schema, inputs = dataset.schema, len(dataset.feature_names)
+    if schema.label.kind != "binary":
+        return None
     if settings.sigma != 0 or schema.patient or not len(weights) - 1 == inputs <= MOST_INPUTS:
         return None
     parts = [site_training_rows(site, schema, settings, False) for site in dataset.sites]

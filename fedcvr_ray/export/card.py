@@ -7,7 +7,7 @@ from typing import Any
 from fedcvr_ray.arrays import Table
 from fedcvr_ray.export.equation import Term
 from fedcvr_ray.export.plain_torch import PLAIN_TORCH
-from fedcvr_ray.measures import CALIBRATION, EQUATION_NOTE, METRICS
+from fedcvr_ray.measures import ALL_FIGURES, CALIBRATION, EQUATION_NOTE
 from fedcvr_ray.privacy.statement import methods_paragraph
 from fedcvr_ray.results.disclosure import RULE, shareable_record
 from fedcvr_ray.results.markdown import markdown_table, markdown_text
@@ -19,7 +19,7 @@ _LEFT_OUT = ("seed", "split_seed", *NOISE_SETTINGS, "delta", "threshold")
 """The seeds would help to repeat the split, and the others are stated elsewhere on the card."""
 _GROUP_COLUMNS = (
     "site", "attribute", "group", "rows", "positives", "auc", "recall", "precision", "brier",
-    *CALIBRATION,
+    "c_index", "r2", "mse", *CALIBRATION,
 )  # fmt: skip
 
 
@@ -49,8 +49,7 @@ def model_card(
         f"# Model card: {markdown_text(row['model'])}, trained by {markdown_text(row['strategy'])}",
         "**Not for clinical use.** This model comes from a simulation, for research on federated "
         "learning. It is not a medical device and has not been validated for any patient's care.",
-        f"Run {record.run_id}, exported by fedcvr-ray {__version__}. A row counts as positive "
-        f"from a risk of {row['threshold']:g}.",
+        f"Run {record.run_id}, exported by fedcvr-ray {__version__}. {_outputs(row)}",
         "## Data",
         markdown_text(
             f"Sites: {', '.join(sites)}. {_sizes(row)}"
@@ -59,7 +58,7 @@ def model_card(
         *map(markdown_text, credits),
         "## Results on held-out rows",
         *([] if benchmark else [RULE]),
-        _pairs({name: row[name] for name in (*METRICS, *CALIBRATION) if name in row}, "metric"),
+        _pairs({name: row[name] for name in ALL_FIGURES if name in row}, "metric"),
         *filter(None, (_groups(record.tables.get(name, {})) for name in ("sites", "subgroups"))),
         *_equation(terms),
         "## Privacy",
@@ -74,6 +73,18 @@ def model_card(
         f"With torch alone:\n\n```python\n{PLAIN_TORCH}```",
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _outputs(row: dict[str, Any]) -> str:
+    kind = row.get("label_kind") or "binary"
+    if kind == "binary":
+        return f"A row counts as positive from a risk of {row['threshold']:g}."
+    if kind == "survival":
+        return (
+            f"It gives the risk of an event by the end of each interval, up to {row['horizon']:g}. "
+            "Competing risks are not modelled."
+        )
+    return "It predicts a number." if kind == "number" else "It gives each class's probability."
 
 
 def _equation(terms: Sequence[Term]) -> list[str]:

@@ -33,6 +33,7 @@ def equation(trained: TrainedModel, weights: Floats) -> list[Term]:
     schema, people = trained.data.schema, trained.data.people
     if (
         not is_linear_model(trained.name)
+        or schema.label.kind != "binary"
         or trained.scalers
         or len(weights) != len(schema.inputs) + 1
     ):

@@ -98,7 +98,7 @@ def package_of(record: RunRecord, trained: TrainedModel, share_diagnostics: bool
         trained.settings,
         *trained.network(weights),
         recipe,
-        float(row["threshold"]),
+        row["threshold"] and float(row["threshold"]),
         _privacy(row if benchmark else row | shareable_guarantee(row)),
         card,
     )

@@ -28,7 +28,8 @@ class Package:
     probe: Doubles
     """The model's `probe_logits`, by which a wrong module or a damaged file is noticed."""
     recipe: InputRecipe
-    threshold: float
+    threshold: float | None
+    """Only a binary label has one."""
     privacy: dict[str, Any]
     card: str
 
@@ -41,7 +42,7 @@ class Package:
             "model_settings": json.dumps(self.model_settings),
             "schema": schema_text(self.recipe.schema),
             "preprocessing": json.dumps(self.recipe.to_json()),
-            "threshold": repr(self.threshold),
+            "threshold": json.dumps(self.threshold),
             "probe": json.dumps(self.probe.tolist()),
             "privacy": json.dumps(self.privacy),
             "card": self.card,
@@ -65,7 +66,7 @@ class Package:
                 state,
                 np.array(json.loads(header["probe"]), np.float64),
                 InputRecipe.from_json(schema, json.loads(header["preprocessing"])),
-                float(header["threshold"]),
+                json.loads(header["threshold"]),
                 json.loads(header["privacy"]),
                 header["card"],
             )

@@ -11,6 +11,8 @@ def risks(path, rows, site="", module=None):
     with safe_open(path, "pt") as file:
         preprocessing = json.loads(file.metadata()["preprocessing"])
     state = load_file(path)
+    label = preprocessing.get("label", {"kind": "binary"})
+    intercepts = state.pop("intercepts") if label["kind"] == "survival" else None
     if module is None:
         layers = []
         for i in range(0, len(state) // 2 * 3, 3):
@@ -36,5 +38,10 @@ def risks(path, rows, site="", module=None):
     scaler = {k: x.new_tensor(v) for k, v in preprocessing["scalers"][site].items()}
     x = (torch.where(x.isnan(), scaler["fill"], x) - scaler["centre"]) / scaler["scale"]
     with torch.no_grad():
-        return module.eval()(x.float()).reshape(-1).double().sigmoid()
+        outputs = module.eval()(x.float()).reshape(len(x), -1).double()
+    if label["kind"] == "number":
+        return label["centre"] + label["scale"] * outputs[:, 0]
+    if label["kind"] == "survival":  # the risk by the end of each interval
+        return 1 - (-outputs - intercepts).sigmoid().cumprod(1)
+    return outputs.softmax(1) if label["kind"] == "classes" else outputs[:, 0].sigmoid()
 """

@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedcvr_ray.arrays import Floats, Integers, Table
+from fedcvr_ray.arrays import Floats, Table
 from fedcvr_ray.datasets.loading import read_for_prediction
 from fedcvr_ray.datasets.reading.formats import Source
 from fedcvr_ray.datasets.reading.rows import WILD_SCALES
 from fedcvr_ray.datasets.scaling import measurements
 from fedcvr_ray.errors import InputError, suggestion
-from fedcvr_ray.evaluation.risk import risks
 from fedcvr_ray.export.exporting import write_export
 from fedcvr_ray.export.package import Package
 from fedcvr_ray.export.preprocessing import ANY_SITE, InputRecipe
 from fedcvr_ray.settings import Settings, is_built_in_model
 from fedcvr_ray.study.trained import probe_logits
+from fedcvr_ray.tasks.kinds import task_of
 from fedcvr_ray.training.model import Model, build_model
 from fedcvr_ray.usercode.definition import UserCode
 
@@ -42,7 +42,7 @@ class RiskModel:
     def predict(
         self, rows: Source, site: str | None = None, units: Mapping[str, str] | None = None
     ) -> pd.DataFrame:
-        """The risk of each row of a DataFrame or a file. A DataFrame's index is kept."""
+        """The prediction for each row of a DataFrame or a file. A DataFrame's index is kept."""
         recipe, site = self._package.recipe, _scaling_site(self._package, site)
         model, weights = self._network
         if not isinstance(rows, Source):
@@ -54,10 +54,11 @@ class RiskModel:
         for warning in _warnings(raw, recipe, site):
             print(f"Warning: {warning}", file=sys.stderr)
         logits = model.logits(weights[None], recipe.apply(raw, site))[0]
-        if not np.isfinite(logits).all():
-            row = positions[np.isfinite(logits).argmin()] + 1
+        if not (finite := np.isfinite(np.atleast_2d(logits)).all(axis=0)).all():
+            row = positions[finite.argmin()] + 1
             raise InputError(f"Row {row} makes the model overflow. Check its values and units.")
-        table = risk_table(positions, logits, self.threshold)
+        columns = task_of(recipe.schema.label).predicted(logits, self.threshold)
+        table = pd.DataFrame({"row": positions + 1} | columns)
         return table.set_axis(rows.index[positions]) if isinstance(rows, pd.DataFrame) else table
 
     def save(self, path: str | PathLike[str]) -> Path:
@@ -91,18 +92,6 @@ def user_module(given: Any) -> UserCode | None:
     if not (isinstance(given, str) or callable(given)):
         raise InputError(f"module = {given!r} is no torch module. Give its class, or file.py:Name.")
     return UserCode.from_reference(given) if isinstance(given, str) else UserCode.from_object(given)
-
-
-def risk_table(positions: Integers, logits: Floats, threshold: float) -> pd.DataFrame:
-    risk = risks(logits)
-    return pd.DataFrame(
-        {
-            "row": positions + 1,
-            "risk": risk,
-            "predicted": (risk >= threshold).astype(int),
-            "logit": logits.astype(np.float64),
-        }
-    )
 
 
 def _warnings(raw: Floats, recipe: InputRecipe, site: str) -> Iterator[str]:
@@ -163,7 +152,8 @@ def _model(package: Package, code: UserCode | None) -> Model:
         )
     name = code.label if code else package.model
     settings = Settings(model=name, clip=None, model_settings=package.model_settings)
-    return build_model(settings, len(package.recipe.inputs), code)
+    objective = task_of(package.recipe.schema.label).objective
+    return build_model(settings, len(package.recipe.inputs), code, objective=objective)
 
 
 def _weights(package: Package, model: Model) -> Floats | None:

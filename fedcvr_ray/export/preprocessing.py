@@ -84,7 +84,9 @@ class InputRecipe:
             site: dict(zip(_CONSTANTS, constants.tolist(), strict=True))
             for site, constants in self.scalers.items()
         }
+        label = self.schema.label
         return {
+            "label": {"kind": label.kind, "centre": label.centre, "scale": label.scale},
             "kind": self.kind,
             "inputs": inputs,
             "codes": codes,

@@ -16,7 +16,8 @@ from fedcvr_ray.datasets.scaling import fixed_scaler
 from fedcvr_ray.datasets.schema import Feature, Input, Label, Schema
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.export.preprocessing import ANY_SITE, WITHHELD, InputRecipe
-from fedcvr_ray.results.disclosure import FEWEST_PEOPLE, is_small
+from fedcvr_ray.results.disclosure import FEWEST_PEOPLE
+from fedcvr_ray.results.small_counts import is_small
 from fedcvr_ray.study.trained import People, SiteScalers, TrainedModel
 
 _FEW = f"fewer than {FEWEST_PEOPLE} people"
@@ -105,7 +106,11 @@ def _without_codes(feature: Feature, rare: set[float]) -> Feature:
 
 def _shareable_label(label: Label, people: People) -> Label:
     """Only each side's total is known, so a side's code is named only if it is the only one."""
-    if label.above is not None or label == load_schema().label:
+    if label.kind == "classes":
+        counts = enumerate(zip(label.codes, people.by_label, strict=True), 1)
+        classes = [code if n >= FEWEST_PEOPLE else f"(withheld {at})" for at, (code, n) in counts]
+        return replace(label, codes=tuple(classes))
+    if not label.positive or label == load_schema().label:
         return label
     negative, positive = (
         codes if len(codes) == 1 and count >= FEWEST_PEOPLE else (f"({side} codes withheld)",)

@@ -65,7 +65,7 @@ def _record(
     tables: dict[str, Table],
     weights: Floats | None,
 ) -> RunRecord:
-    if not isinstance(outcome, Diverged) and math.isnan(outcome.summary["brier"]):
+    if not isinstance(outcome, Diverged) and math.isnan(outcome.summary[run.task.search_metric]):
         outcome = Diverged(run.settings.rounds)  # Finite weights whose risks overflow.
     summary = _summary(run) | totals
     if isinstance(outcome, Diverged):
@@ -89,18 +89,18 @@ def _summary(run: Run) -> dict[str, Any]:
     return {
         "run_id": run.run_id,
         **values,
+        "threshold": None if settings.threshold == "tuned" else settings.threshold,
         **dict.fromkeys(run.unused),
         "clip": None if settings.clip == "adaptive" else settings.clip,
         "own_settings": ",".join(settings.own()),
         "personal_models": Use.PERSONAL in run.traits.uses,
         "adaptive_clip": settings.clip == "adaptive",
-        "threshold": None if settings.threshold == "tuned" else settings.threshold,
         "status": "ok",
         "error": None,
         "diverged_round": None,
         **run.guarantee.columns(),
         "privacy_target": target,
-        **dict.fromkeys(run.task.metrics),
+        **run.task.columns,
         "training_rows": run.layout.training_rows,
         "training_patients": run.layout.training_patients,
         "unlabelled_rows": run.unlabelled[0],

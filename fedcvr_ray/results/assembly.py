@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedcvr_ray.arrays import Table
-from fedcvr_ray.measures import CALIBRATION, METRICS
+from fedcvr_ray.measures import ALL_FIGURES
 from fedcvr_ray.results.manifest import Manifest
 from fedcvr_ray.results.record import RunRecord
 from fedcvr_ray.results.tables import Tables
@@ -19,6 +19,7 @@ PER_RUN_TABLES = (
     "sites",
     "curves",
     "net_benefit",
+    "confusion",
     "subgroups",
     "importance",
     "partition",
@@ -39,7 +40,7 @@ def _column_type(annotation: Any) -> str:
 # Declared, because a column that is all null has no type to infer.
 COLUMN_TYPES = (
     {name: _column_type(declared.type) for name, declared in DECLARED.items()}
-    | dict.fromkeys([*METRICS, *CALIBRATION, "train_seconds", "privacy_mu"], "float64")
+    | dict.fromkeys([*ALL_FIGURES, "horizon", "train_seconds", "privacy_mu"], "float64")
     | dict.fromkeys(
         [
             "diverged_round",

@@ -8,7 +8,7 @@ A table or column is shared only if this module names it.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +16,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedcvr_ray.arrays import Doubles, Table
-from fedcvr_ray.measures import CALIBRATION, FEWEST_PEOPLE
+from fedcvr_ray.measures import ALL_FIGURES, CALIBRATION, FEWEST_PEOPLE
+from fedcvr_ray.results.grouped_disclosure import few_right_or_wrong, shareable_tests
 from fedcvr_ray.results.manifest import StudyInfo
 from fedcvr_ray.results.record import DIAGNOSTICS, RunRecord
+from fedcvr_ray.results.small_counts import (
+    Mask,
+    RowCounts,
+    four_patients_rows,
+    is_small,
+    kept_rows,
+    masked,
+)
 from fedcvr_ray.rounding import up_to_figures
 from fedcvr_ray.settings import DECLARED
 
@@ -33,13 +42,12 @@ RULE = (
 )
 ROUNDED_TO = 10
 """Counts of all rows are rounded, since less those of a split they could leave a small count."""
-Mask = NDArray[np.bool_]
 
 _ABOUT_THE_RUN = (
     "run_id", "arm", "cell", "searched", "search_edge", "own_settings", "adaptive_clip", "status",
     "error", "diverged_round", "privacy_target", "privacy_unit", "privacy_note", "bytes_sent",
     "privacy_accounting", "personal_models", "rounds_withheld", "privacy_mu",
-    "weights_sha256", "train_seconds",
+    "weights_sha256", "train_seconds", "label_kind", "horizon",
 )  # fmt: skip
 _ABOUT_A_ROUND = ("round", "epsilon", "update_norm", "bytes_sent")
 _TRAINING_COUNTS = ("training_rows", "training_patients", "local_steps_total")
@@ -52,6 +60,7 @@ _OF_ALL_ROWS = (
 )  # fmt: skip
 _AT_THE_THRESHOLD = ("f1", "precision", "recall", "accuracy", "site_accuracy")
 _FIGURES = (*_OF_ALL_ROWS, *_AT_THE_THRESHOLD, "within_auc", "site_auc", "worst_site_auc")
+_OF_ANY_KIND = {*_FIGURES, *ALL_FIGURES}
 _STUDY_COLUMNS = {
     "gains": (
         "cell", "scope", "site", "band", "sites", "size", "splits", "loss", "loss_alone",
@@ -65,11 +74,6 @@ _STUDY_COLUMNS = {
 }  # fmt: skip
 
 
-def is_small(count: Any) -> Any:
-    """Whether a count of people, or each in an array, is above zero and below five."""
-    return (count > 0) & (count < FEWEST_PEOPLE)
-
-
 def is_benchmark(run: Mapping[str, Any], info: StudyInfo) -> bool:
     """`run` is a row of `runs`, with None for null. An old one does not say, so its study does."""
     stated = run.get("benchmark_data")
@@ -81,9 +85,9 @@ def shareable_record(record: RunRecord, benchmark: bool) -> RunRecord:
     if benchmark:
         return record
     row, stored = record.summary, record.tables
-    test = _TestRows.of(record)
-    tables: dict[str, Table] = {}
-    figures: list[str] = []
+    binary = row.get("label_kind") in (None, "binary")
+    test = _TestRows.of(record) if binary else None
+    tables, figures = ({}, []) if binary else shareable_tests(row, stored)
     if test:
         tables["sites"], figures = _sites(stored["sites"], row, test)
         if "subgroups" in stored:
@@ -93,14 +97,14 @@ def shareable_record(record: RunRecord, benchmark: bool) -> RunRecord:
         if "importance" in stored:
             tables["importance"] = _importance(stored["importance"], tables["sites"])
     if "partition" in stored and not trains_on_a_draw(row):
-        tables["partition"] = _partition(stored["partition"], _four_patients_rows(row))
+        tables["partition"] = _partition(stored["partition"], four_patients_rows(row))
     if "rounds" in stored:
         tables["rounds"] = _rounds(stored["rounds"], row, figures, test)
 
-    allowed = {*figures, *(_TEST_COUNTS if test else ())}
-    if test is None or test.few_at_threshold(row):
+    allowed = {*figures, *(_TEST_COUNTS if figures else ())}
+    if test and test.few_at_threshold(row):
         allowed -= {*_AT_THE_THRESHOLD}
-    if _training_counts_are_safe(record, test):
+    if _training_counts_are_safe(record, bool(figures)):
         allowed |= {*_TRAINING_COUNTS}
     if not is_small(row.get("unlabelled_patients") or 0):
         allowed |= {*_UNLABELLED_COUNTS}
@@ -109,7 +113,7 @@ def shareable_record(record: RunRecord, benchmark: bool) -> RunRecord:
         allowed -= {"training_patients"}
     settings = (*DECLARED, *(row.get("own_settings") or "").split(","))
     allowed |= {*settings, *_ABOUT_THE_RUN}
-    known = {*_FIGURES, *_TEST_COUNTS, *_TRAINING_COUNTS, *_UNLABELLED_COUNTS}
+    known = {*_OF_ANY_KIND, *_TEST_COUNTS, *_TRAINING_COUNTS, *_UNLABELLED_COUNTS}
     summary = {
         name: value if name in allowed else None
         for name, value in (row | shareable_guarantee(row)).items()
@@ -198,17 +202,16 @@ def withholds_mean(group: Mapping[str, Any]) -> bool:
     """
     if group["rows_runs"] < group["runs"]:
         return True
-    rows, positives = group["rows"], group["positives"]
+    rows, positives = group["rows"], group.get("positives") or 0
     return any(map(is_small, (positives, rows - positives, group.get("patients") or 0)))
 
 
 @dataclass(frozen=True)
-class _TestRows:
+class _TestRows(RowCounts):
     """The totals of a run's test rows, of which neither class is too small to share."""
 
     positives: float
     negatives: float
-    four_patients_rows: float
     at_threshold: Doubles
 
     @classmethod
@@ -216,36 +219,14 @@ class _TestRows:
         if "sites" not in record.tables:
             return None
         rows, people = _classes(record.tables["sites"])
-        most = _four_patients_rows(record.summary)
+        most = four_patients_rows(record.summary)
         if not _pool_is_safe(rows, people, most):
             return None
         positives, negatives = rows.sum(axis=1)
-        return cls(positives, negatives, most, _confusion(record.summary, positives, negatives))
-
-    def few(self, rows: Any) -> Any:
-        """Whether so many rows could belong to one to four people. An unknown number could."""
-        return ~((rows == 0) | (rows > self.four_patients_rows))
+        return cls(most, positives, negatives, _confusion(record.summary, positives, negatives))
 
     def few_at_threshold(self, scores: Mapping[str, Any]) -> Any:
         return self.few(_confusion(scores, self.positives, self.negatives)).any(axis=0)
-
-    def hidden(self, small: Mask, counts: Doubles, totals: Doubles) -> Mask:
-        """The `small` groups, and a second where the totals less the others would be small.
-
-        `counts` has a row for each total and a column for each group.
-        """
-        exposed = self.few(totals - counts[:, ~small].sum(axis=1))
-        if not exposed.any():
-            return small
-        covering = np.flatnonzero(~small & (counts[exposed] > 0).all(axis=0))
-        if not len(covering):
-            return np.ones_like(small)
-        return small | (np.arange(len(small)) == covering[counts[:, covering].sum(0).argmin()])
-
-
-def _four_patients_rows(row: Mapping[str, Any]) -> float:
-    """In a run that was stored without this count, each row was a person."""
-    return row.get("four_patients_rows") or FEWEST_PEOPLE - 1
 
 
 def _classes(groups: Table) -> tuple[Doubles, Doubles]:
@@ -257,10 +238,10 @@ def _classes(groups: Table) -> tuple[Doubles, Doubles]:
     return rows, np.where(np.isnan(people), rows, people)
 
 
-def _pool_is_safe(rows: Doubles, people: Doubles, four_patients_rows: float) -> bool:
+def _pool_is_safe(rows: Doubles, people: Doubles, most: float) -> bool:
     """Whether groups taken together have no small class. A person may be in several of them."""
     totals, surely = rows.sum(axis=1), people.max(axis=1, initial=0)
-    return bool(np.all((totals == 0) | (totals > four_patients_rows) | (surely >= FEWEST_PEOPLE)))
+    return bool(np.all((totals == 0) | (totals > most) | (surely >= FEWEST_PEOPLE)))
 
 
 def _confusion(scores: Mapping[str, Any], positives: Any, negatives: Any) -> Doubles:
@@ -269,10 +250,6 @@ def _confusion(scores: Mapping[str, Any], positives: Any, negatives: Any) -> Dou
     hits = np.where(positives > 0, np.round(recall * positives), 0)
     cleared = np.round(accuracy * (positives + negatives)) - hits
     return np.array(np.broadcast_arrays(hits, positives - hits, cleared, negatives - cleared))
-
-
-def _masked(table: Table, names: Iterable[str], hidden: Any) -> Table:
-    return {name: np.where(hidden, np.nan, table[name]) for name in names if name in table}
 
 
 def _sites(sites: Table, row: Mapping[str, Any], test: _TestRows) -> tuple[Table, list[str]]:
@@ -286,8 +263,8 @@ def _sites(sites: Table, row: Mapping[str, Any], test: _TestRows) -> tuple[Table
     unsafe = test.hidden(hidden | test.few(confusion).any(axis=0), confusion, test.at_threshold)
     table = (
         {"site": sites["site"]}
-        | _masked(sites, (*_GROUP_COUNTS, *_OF_ALL_ROWS), hidden)
-        | _masked(sites, _AT_THE_THRESHOLD, unsafe)
+        | masked(sites, (*_GROUP_COUNTS, *_OF_ALL_ROWS), hidden)
+        | masked(sites, _AT_THE_THRESHOLD, unsafe)
     )
     pooled = _pool_is_safe(rows[:, has_auc], people[:, has_auc], test.four_patients_rows)
     # An unweighted mean leans on a small site as on a large one, unless there are many.
@@ -310,11 +287,13 @@ def _subgroups(groups: Table, test: _TestRows) -> Table:
         unsafe[own] = test.hidden((hidden | unsafe)[own], found[:, own], test.at_threshold[:2])
     table = (
         {name: groups[name] for name in ("attribute", "group")}
-        | _masked(groups, (*_GROUP_COUNTS, "auc", *CALIBRATION), hidden)
-        | _masked(groups, ["recall"], unsafe)
+        | masked(groups, (*_GROUP_COUNTS, "auc", *CALIBRATION), hidden)
+        | masked(groups, ["recall"], unsafe)
     )
     # A group's name is a code, so a rare group goes altogether.
-    return _rows(table, np.fmin(groups["rows"], groups.get("patients", np.nan)) >= FEWEST_PEOPLE)
+    return kept_rows(
+        table, np.fmin(groups["rows"], groups.get("patients", np.nan)) >= FEWEST_PEOPLE
+    )
 
 
 def _importance(importance: Table, shared_sites: Table) -> Table:
@@ -324,7 +303,7 @@ def _importance(importance: Table, shared_sites: Table) -> Table:
     enough = np.where(is_code, patients >= FEWEST_PEOPLE, np.logical_not(is_small(patients)))
     shown = set(shared_sites["site"][np.isfinite(shared_sites["auc"])])
     kept = enough & np.array([site in shown for site in importance["site"].tolist()], bool)
-    return _rows({name: importance[name] for name in ("site", "feature", "auc_drop")}, kept)
+    return kept_rows({name: importance[name] for name in ("site", "feature", "auc_drop")}, kept)
 
 
 class _Cuts:
@@ -368,7 +347,7 @@ def _curves(stored: Mapping[str, Table], test: _TestRows) -> dict[str, Table]:
         found = np.maximum(x[recall], 1e-9) * test.positives
         y[recall] = found / (found + np.interp(found, hits, alarms))
     shown = {"curve": curves["curve"], "x": x, "y": y, "rows": rows}
-    return tables | {"curves": _rows(shown, roc | recall | bins)}
+    return tables | {"curves": kept_rows(shown, roc | recall | bins)}
 
 
 def _net_benefit(curve: Table, test: _TestRows, cuts: _Cuts) -> Table:
@@ -404,7 +383,7 @@ def _merged_bins(
     return np.array([expected / size, positives / size, size])
 
 
-def _partition(partition: Table, four_patients_rows: float) -> Table:
+def _partition(partition: Table, most: float) -> Table:
     """A site's deciles lie between its clients' values, so one small client hides them all."""
     _, first, site = np.unique(partition["site"], return_index=True, return_inverse=True)
     sizes = partition["rows"][first]
@@ -416,26 +395,30 @@ def _partition(partition: Table, four_patients_rows: float) -> Table:
     np.minimum.at(smallest, site, partition["client_rows"])
     np.minimum.at(rarest, site, np.minimum(prevalence, 1 - prevalence))
     small_client = hidden | ~(smallest >= FEWEST_PEOPLE)
-    small_class = small_client | ~((smallest * rarest).round(6) > four_patients_rows)
+    small_class = small_client | ~((smallest * rarest).round(6) > most)
     return (
         {name: partition[name] for name in ("site", "quantile")}
-        | _masked(partition, ["clients", "rows"], hidden[site])
-        | _masked(partition, ["client_rows"], small_client[site])
-        | _masked(partition, ["client_prevalence"], small_class[site])
+        | masked(partition, ["clients", "rows"], hidden[site])
+        | masked(partition, ["client_rows"], small_client[site])
+        | masked(partition, ["client_prevalence"], small_class[site])
     )
 
 
 def _rounds(
     rounds: Table, row: Mapping[str, Any], figures: list[str], test: _TestRows | None
 ) -> Table:
-    withheld = {*_FIGURES} - {*figures} | {*(DIAGNOSTICS if _few_train(row) else ())}
-    known = (*_ABOUT_A_ROUND, *_FIGURES, *DIAGNOSTICS)
+    withheld = _OF_ANY_KIND - {*figures} | {*(DIAGNOSTICS if _few_train(row) else ())}
+    known = (*_ABOUT_A_ROUND, *_OF_ANY_KIND, *DIAGNOSTICS)
     table = {name: values for name, values in rounds.items() if name in known}
-    table |= _masked(table, withheld, True)
+    table |= masked(table, withheld, True)
     if "epsilon" in table and shareable_guarantee(row):
         table["epsilon"] = np.array([up_to_figures(each, 3) for each in table["epsilon"].tolist()])
     if test:
-        table |= _masked(table, _AT_THE_THRESHOLD, test.few_at_threshold(rounds))
+        table |= masked(table, _AT_THE_THRESHOLD, test.few_at_threshold(rounds))
+    elif figures and "accuracy" in table:
+        rule = RowCounts(four_patients_rows(row))
+        few = few_right_or_wrong(table["accuracy"], row["test_rows"], rule)
+        table |= masked(table, ["accuracy"], few)
     return table
 
 
@@ -448,15 +431,11 @@ def trains_on_a_draw(row: Mapping[str, Any]) -> bool:
     return bool(row.get("site_count")) or (row.get("row_share") or 1) < 1
 
 
-def _training_counts_are_safe(record: RunRecord, test: _TestRows | None) -> bool:
+def _training_counts_are_safe(record: RunRecord, test_is_shown: bool) -> bool:
     """With each site held out in turn, the runs' totals differ by the size of a site."""
     if trains_on_a_draw(record.summary):
         return False
     if record.summary.get("holdout") is None:
         return not _few_train(record.summary)
     partition = record.tables.get("partition")
-    return bool(test and partition and not is_small(partition["rows"]).any())
-
-
-def _rows(table: Table, kept: Mask) -> Table:
-    return {name: values[kept] for name, values in table.items()}
+    return bool(test_is_shown and partition and not is_small(partition["rows"]).any())

@@ -28,7 +28,7 @@ from fedcvr_ray.privacy.planning import (
     update_noise,
 )
 from fedcvr_ray.privacy.site_budgets import site_budgets
-from fedcvr_ray.settings import Settings, score_column
+from fedcvr_ray.settings import Settings, is_linear_model, score_column
 from fedcvr_ray.strategies.aggregators import MOST_FOR_KRUM
 from fedcvr_ray.strategies.choice import StrategyChoice
 from fedcvr_ray.strategies.rates import RateFacts, rate_rule
@@ -38,12 +38,10 @@ from fedcvr_ray.streams import derive_key
 from fedcvr_ray.study.resolver import LONE_LEARNER, unused_settings
 from fedcvr_ray.study.sources import Sources
 from fedcvr_ray.study.trained import model_name
-from fedcvr_ray.tasks.base import Task
-from fedcvr_ray.tasks.binary import Binary
+from fedcvr_ray.tasks.base import NEEDS_CLASSES, Task
+from fedcvr_ray.tasks.kinds import task_of
 from fedcvr_ray.training.model import LocalPlan, Model, build_model
 from fedcvr_ray.version import RESULTS_VERSION
-
-TASK = Binary()
 
 Made = TypeVar("Made")
 
@@ -88,6 +86,7 @@ class Planner:
 
     def identify(self, settings: Settings, validating: bool = False) -> Identity:
         dataset = self.dataset(settings)
+        self.task(settings).check(settings)
         settings = members.with_members(dataset, settings)
         if column := score_column(settings.strategy):
             found = self._once(
@@ -146,13 +145,12 @@ class Planner:
             settings = replace(settings, clip=_rounded(kind.auto_clip(settings, sizes, steps)))
         if strategy and by_rule and (rule := rate_rule(strategy.definition)):
             weights = self._model(settings).trainable
-            # The loss curves by at most a quarter of the inputs' norm times their weighted norm.
+            # The loss curves by the task's factor times the inputs' norm and their weighted norm.
             norm = math.sqrt(inputs)
             if settings.bound == "inputs":
                 norm = min(norm, fixed_clip(settings) if kind.by_patient else INPUT_BOUND)
-            stable = (
-                4 / max(norm * settings.client_lr * steps, 1e-30) / (1 if weights == inputs else 2)
-            )
+            curvature = self.task(settings).curvature * max(norm * settings.client_lr * steps, 1e-30)
+            stable = 1 / curvature / (1 if weights == inputs or is_linear_model(settings.model) else 2)
             noise = update_noise(settings, sizes, int(patients), targets)
             pull = (settings.mu or 0) * settings.client_lr * steps
             facts = RateFacts(settings.rounds, inputs, weights, noise, stable, pull)
@@ -174,7 +172,7 @@ class Planner:
             settings, sizes, key, layout.seed, facts, traits, int(patients), targets
         )
         _check_pairing(settings, traits, mechanism, facts)
-        model = self._model(settings)
+        model, task = self._model(settings), self.task(settings)
         return Run(
             run_id=run_id,
             settings=settings,
@@ -182,7 +180,7 @@ class Planner:
             data_digest=dataset.digest,
             unlabelled=dataset.unlabelled,
             layout=layout,
-            task=TASK,
+            task=task,
             model=self._once((model, layout.seed), lambda: model.prepared_for(layout.seed)),
             strategy=self._strategy(settings),
             traits=traits,
@@ -190,11 +188,13 @@ class Planner:
             mechanism=mechanism,
             opening=opening,
             guarantee=guarantee,
-            unused=frozenset(unused_settings(settings.flat())),
+            unused=frozenset(
+                unused_settings(settings.flat()) | (NEEDS_CLASSES.keys() - {*task.allowed})
+            ),
         )
 
-    def task(self, _settings: Settings) -> Task:
-        return TASK
+    def task(self, settings: Settings) -> Task:
+        return task_of(self.dataset(settings).schema.label)
 
     def final_model(self, settings: Settings) -> Model:
         """The model that the run's stored weights belong to."""
@@ -243,10 +243,17 @@ class Planner:
 
     def _model(self, settings: Settings) -> Model:
         features, kind = len(self.dataset(settings).feature_names), mechanism_class(settings)
-        code = self.sources.code("model", settings.model)
+        code, objective = self.sources.code("model", settings.model), self.task(settings).objective
         model = self._once(
-            (features, kind, settings.model, settings.init, *settings.model_settings.items()),
-            lambda: build_model(settings, features, code, kind.by_patient),
+            (
+                features,
+                objective,
+                kind,
+                settings.model,
+                settings.init,
+                *settings.model_settings.items(),
+            ),
+            lambda: build_model(settings, features, code, kind.by_patient, objective),
         )
         if model.note and model.note not in self.notes:
             self.notes.append(model.note)
@@ -272,19 +279,19 @@ class Planner:
         return traits
 
     def _local_plan(self, settings: Settings) -> LocalPlan:
-        strategy = self.sources.strategy(settings.strategy)
+        strategy, task = self.sources.strategy(settings.strategy), self.task(settings)
         if strategy is None or self.sources.code("strategy", settings.strategy) is None:
-            return TASK.plan(settings, None)
+            return task.plan(settings, None)
 
         def with_own_loss() -> LocalPlan:
             built = strategy.build(settings)
-            return TASK.plan(
+            return task.plan(
                 settings, partial(built.call, "loss") if "loss" in built.hooks else None
             )
 
         plain = LocalPlan.from_settings(replace(settings, seed=0))
         return self._once(
-            (plain, strategy.label, *strategy.values(settings).items()), with_own_loss
+            (plain, task, strategy.label, *strategy.values(settings).items()), with_own_loss
         )
 
 

@@ -24,6 +24,7 @@ from fedcvr_ray.study.defaults import BY_MECHANISM, BY_SITES, GENERAL, PRIVATE_L
 from fedcvr_ray.study.sources import Sources
 from fedcvr_ray.study.study import rivals
 from fedcvr_ray.study.values import checked
+from fedcvr_ray.tasks.kinds import TASKS
 
 _WHEN_UNUSED: dict[str, Any] = {
     name: None if type(None) in get_args(declared.type) else declared.default
@@ -63,7 +64,9 @@ def resolve(given: Mapping[str, Any], sources: Sources) -> Settings:
 
     values = dict(GENERAL)
     by_sites = BY_SITES.get(chosen.get("sites", ""), {})
-    for level in (by_sites, own, _run_defaults(choice), by_mechanism, of_model, chosen):
+    task = TASKS[sources.label_kind(chosen.get("schema", GENERAL["schema"]))]
+    by_task = {"report_metric": task.report_metric, "search_metric": task.search_metric}
+    for level in (by_sites, by_task, own, _run_defaults(choice), by_mechanism, of_model, chosen):
         values |= dict.fromkeys(rivals(level)) | dict(level)
     if choice is None and values["sigma"]:
         values["sigma"] = 0.0  # The baseline is not private, so one run serves every noise level.

@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from fedcvr_ray.datasets.reading.schema_file import checked_schema, load_schema
 from fedcvr_ray.datasets.schema import Schema, schema_table
 from fedcvr_ray.errors import InputError, suggestion
 from fedcvr_ray.settings import (
@@ -33,6 +34,7 @@ class Sources:
     given: dict[tuple[str, str], Any] = field(default_factory=dict)
     """By setting and label: an absolute path or reference, a [sites] table, or an object."""
     _code: dict[tuple[str, str], UserCode] = field(default_factory=dict)
+    _kinds: dict[str, str] = field(default_factory=lambda: {"cardio": "binary", "ist": "binary"})
     _strategies: dict[str, StrategyChoice] = field(default_factory=dict)
 
     def add(self, name: str, value: Any, base: Path, place: str) -> str:
@@ -59,6 +61,11 @@ class Sources:
 
     def source(self, name: str, label: str) -> Any:
         return self.given.get((name, label), label)
+
+    def label_kind(self, schema: str) -> str:
+        if schema not in self._kinds:
+            self._kinds[schema] = load_schema(self.source("schema", schema)).label.kind
+        return self._kinds[schema]
 
     def storable(self, name: str, label: str) -> Any:
         """What a stored study file says, so that it works from any folder."""
@@ -140,8 +147,6 @@ def _located(name: str, value: Any, base: Path, place: str) -> tuple[str, Any]:
             )
         return label, table
     if name == "schema" and isinstance(value, Schema | Mapping):
-        from fedcvr_ray.datasets.reading.schema_file import checked_schema
-
         schema = checked_schema(value, f"{place}, schema")
         return f"schema of {schema.label.name}", schema
     if name == "sites" and hasattr(value, "columns"):

@@ -18,6 +18,7 @@ from fedcvr_ray.datasets.sites import Dataset, Site
 from fedcvr_ray.evaluation.wald import wald_errors
 from fedcvr_ray.results.packing import Packed
 from fedcvr_ray.settings import Settings, is_built_in_model, is_linear_model
+from fedcvr_ray.tasks.kinds import task_of
 from fedcvr_ray.training.model import Model, build_model
 
 _STATE = "state/"
@@ -27,7 +28,7 @@ class People(NamedTuple):
     """How many people in the whole data set have each thing that a schema names."""
 
     by_label: list[int]
-    """Those with a negative row, and those with a positive one."""
+    """Those with a negative row, and those with a positive one; or those of each class."""
     by_feature: dict[str, int]
     """Those with any value."""
     by_code: dict[str, list[int]]
@@ -79,10 +80,11 @@ class TrainedModel:
     """The standard error of each weight, where Wald's intervals are valid."""
 
     def network(self, weights: Floats) -> Network:
-        inputs = len(self.data.schema.inputs)
-        return self.module or _network(
-            build_model(Settings(model=self.name), inputs), weights, inputs
-        )
+        if self.module:
+            return self.module
+        inputs, task = len(self.data.schema.inputs), task_of(self.data.schema.label)
+        model = build_model(Settings(model=self.name), inputs, objective=task.objective)
+        return _network(model, weights, inputs)
 
     def packed(self) -> Packed:
         arrays: Table = self.scalers._asdict() if self.scalers else {}
@@ -162,7 +164,7 @@ def model_name(settings: Settings) -> str:
 def probe_logits(model: Model, weights: Floats, inputs: int) -> Doubles:
     """The logits of a few fixed rows that are nobody's."""
     rows = np.sin(np.arange(8 * inputs) ** 2).reshape(8, inputs).astype(np.float32)
-    return model.logits(weights[None], rows)[0].astype(np.float64)
+    return model.logits(weights[None], rows)[0].astype(np.float64).ravel()
 
 
 def _network(model: Model, weights: Floats, inputs: int) -> Network:
@@ -196,9 +198,10 @@ def _people_in(dataset: Dataset, preprocessing: Preprocessing) -> People:
     schema, sites = dataset.schema, dataset.sites
     firsts = accumulate((len(site.labels) for site in sites), initial=0)
     people = np.concatenate([_people(*pair) for pair in zip(sites, firsts, strict=False)])
-    labels = np.concatenate([site.labels for site in sites])
+    labels = np.concatenate([site.strata for site in sites])
     values = np.concatenate([measurements(site.values, schema, preprocessing) for site in sites])
-    counted = People([_count(people[labels == label]) for label in (0, 1)], {}, {})
+    strata = range(max(2, len(schema.label.codes)))
+    counted = People([_count(people[labels == each]) for each in strata], {}, {})
     for (name, feature), column in zip(schema.features.items(), values.T, strict=True):
         counted.by_feature[name] = _count(people[~np.isnan(column)])
         if feature.codes:

@@ -1,7 +1,7 @@
 """One of several classes: a logit for each, and the softmax's cross-entropy."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -69,7 +69,7 @@ class Classes(Task):
     def linear_fit(self, features: Floats, labels: Floats, penalty: float) -> Doubles:
         observed, count = self.cells(labels).T, len(self.label.codes)
 
-        def loss(scores: Doubles, intercepts: Doubles) -> tuple[float, Doubles, Doubles]:
+        def loss(scores: Doubles, intercepts: Doubles) -> tuple[Any, ...]:
             logs = class_log_chances(scores + intercepts[:, None])
             slopes = np.exp(logs) - observed
             return -np.vdot(logs, observed), slopes, slopes.sum(axis=1)

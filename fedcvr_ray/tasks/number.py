@@ -1,7 +1,7 @@
 """A number: one output, and half the squared error of the scaled label."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -22,7 +22,7 @@ class Number(Task):
 
     noun = "a number"
     loss_name = "mean squared error"
-    defaults: ClassVar[dict[str, Any]] = {"report_metric": "r2", "search_metric": "mse"}
+    report_metric, search_metric = "r2", "mse"
     curvature = 1.0
 
     @property

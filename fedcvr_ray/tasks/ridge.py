@@ -1,10 +1,12 @@
-"""Penalised logistic regression by Newton's method.
+"""Penalised linear models: logistic regression by Newton's method, and any other by L-BFGS.
 
 A study fits one for each site and split. scikit-learn's checks would take ten times as long as
 such a fit, and it refuses a site with one class.
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -53,3 +55,41 @@ def _newton(rows: Doubles, labels: Floats, penalty: float) -> Doubles:
         if descent @ step < 1e-6:
             break
     return weights + step
+
+
+def ridge_fit(
+    features: Floats,
+    width: int,
+    loss: Callable[[Doubles, Doubles], tuple[Any, ...]],
+    penalty: float,
+    precision: np.ndarray,
+    start: Doubles,
+) -> tuple[Doubles, Doubles]:
+    """The weights of `width` scores, and the intercepts, from their `start`.
+
+    `loss` takes the scores, with a row for each, and the intercepts. It gives the summed loss and
+    its slope at both. `precision` is that of the intercepts' prior, at the mean of the rows.
+    """
+    from scipy.optimize import minimize
+
+    centre, split = features.mean(axis=0, dtype=np.float64), features.shape[1] * width
+    rows = features - centre
+    # In these units the loss curves about equally along each variable, so few steps are needed.
+    spreads = np.append(np.square(rows).sum(axis=0).repeat(width), np.full(len(start), len(rows)))
+    units = (spreads / 8 + np.append(np.full(split, penalty), precision.diagonal())) ** -0.5
+
+    def unpacked(scaled: Doubles) -> tuple[Doubles, Doubles]:
+        values = scaled * units
+        return values[:split].reshape(-1, width), start + values[split:]
+
+    def objective(scaled: Doubles) -> tuple[float, Doubles]:
+        weights, intercepts = unpacked(scaled)
+        total, at_scores, at_intercepts = loss((rows @ weights).T, intercepts)
+        pulls = penalty * weights, precision @ intercepts
+        total += (np.vdot(pulls[0], weights) + pulls[1] @ intercepts) / 2
+        return total, np.append((at_scores @ rows).T + pulls[0], at_intercepts + pulls[1]) * units
+
+    limits = {"gtol": 1e-3, "ftol": 1e-12, "maxiter": 10 * MOST_STEPS}
+    best = minimize(objective, np.zeros(len(units)), jac=True, method="L-BFGS-B", options=limits)
+    weights, intercepts = unpacked(best.x)
+    return weights, intercepts - centre @ weights

@@ -5,7 +5,7 @@ patient's gradient can be clipped.
 """
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -27,7 +27,7 @@ class Survival(Task):
 
     noun = "a time to an event"
     loss_name = "Brier score"
-    defaults: ClassVar[dict[str, Any]] = {"report_metric": "c_index"}
+    report_metric = "c_index"
     curvature = 0.5
 
     @property
@@ -62,7 +62,7 @@ class Survival(Task):
         return {"label": self.row_classes(labels), "time": follow_up(labels)}
 
     def flipped(self, labels: Floats) -> Floats:
-        return signed_times(1.0 * (labels <= 0), follow_up(labels), self.label.interval_ends[-1])
+        return signed_times(labels <= 0, follow_up(labels), self.label.interval_ends[-1])
 
     def row_losses(self, outputs: Floats, labels: Floats) -> Doubles:
         from fedcvr_ray.evaluation.survival import censoring_weights
@@ -77,7 +77,7 @@ class Survival(Task):
     def linear_fit(self, features: Floats, labels: Floats, penalty: float) -> Doubles:
         happened, at_risk = by_interval(labels, self.label.interval_ends)
 
-        def loss(scores: Doubles, intercepts: Doubles) -> tuple[float, Doubles, Doubles]:
+        def loss(scores: Doubles, intercepts: Doubles) -> tuple[Any, ...]:
             logits = scores + intercepts[:, None]
             softplus = np.logaddexp(0, logits)
             slopes = at_risk * np.exp(logits - softplus) - happened

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from fedcvr_ray.arrays import Integers
+from fedcvr_ray.arrays import Floats, Integers
 from fedcvr_ray.datasets.scaling import measurements
-from fedcvr_ray.datasets.schema import OTHER
+from fedcvr_ray.datasets.schema import OTHER, Label, spelled
 from fedcvr_ray.datasets.sites import Dataset
 from fedcvr_ray.evaluation.patients import count_patients
-from fedcvr_ray.results.disclosure import Mask, is_small
+from fedcvr_ray.results.small_counts import Mask, is_small
 from fedcvr_ray.tasks.base import Task
 
 Row = dict[str, Any]
@@ -19,7 +19,8 @@ def describe_cohort(dataset: Dataset, task: Task) -> list[Row]:
     """A row for each figure. Those with no `site` are of all sites together."""
     schema, sites = dataset.schema, dataset.sites
     values = np.concatenate([measurements(site.values, schema, "fixed") for site in sites])
-    classes = task.row_classes(np.concatenate([site.labels for site in sites]))
+    labels = np.concatenate([site.labels for site in sites])
+    classes = task.row_classes(labels)
     known = [site.patients for site in sites if site.patients is not None]
     patients = np.concatenate(known) if known else None
     bounds = np.cumsum([0, *(len(site.labels) for site in sites)])
@@ -29,8 +30,7 @@ def describe_cohort(dataset: Dataset, task: Task) -> list[Row]:
     rows = [*whole.sizes(), *by_site.sizes()]
     unlabelled, people = dataset.unlabelled
     rows.append(_row(None, "excluded", unlabelled + dataset.removed_rows, is_small(people)))
-    for label in range(1, classes.max() + 1):
-        rows += whole.counts("outcome", classes == label, schema.label.name, str(label))
+    rows += _outcomes(whole, schema.label, labels, classes)
     for (name, feature), column in zip(schema.features.items(), values.T, strict=True):
         gaps = np.isnan(column)
         if feature.codes:
@@ -39,15 +39,33 @@ def describe_cohort(dataset: Dataset, task: Task) -> list[Row]:
                 [row] = whole.counts("code", column == np.float32(level), name, code, ~gaps)
                 rows += [row] * bool(row["count"])
         elif not gaps.all():
-            numbers = column[~gaps].astype(np.float64)
-            unusual = ~gaps & (column != np.median(numbers))
-            few = is_small(whole.people(unusual)[0]) or is_small(whole.people(~gaps)[0])
-            spread = numbers.std(ddof=1) if len(numbers) > 1 else np.nan
-            moments = {"variable": name, "mean": numbers.mean(), "std": spread}
-            rows.append(_row(None, "number", np.nan, few) | moments)
+            rows.append(_moments(whole, name, column))
         rows += whole.counts("gaps", gaps, name)
         rows += [row for row in by_site.counts("gaps", gaps, name) if row["count"]]
     return rows
+
+
+def _outcomes(whole: "_Groups", label: Label, labels: Floats, classes: Integers) -> list[Row]:
+    if label.kind == "number":
+        return [_moments(whole, label.name, label.centre + label.scale * labels.astype(np.float64))]
+    if label.kind == "classes":
+        return [
+            row
+            for at, code in enumerate(label.codes)
+            for row in whole.counts("code", classes == at, label.name, spelled(code))
+            if row["count"]
+        ]
+    return whole.counts("outcome", classes == 1, label.name, "1")
+
+
+def _moments(whole: "_Groups", name: str, column: np.ndarray) -> Row:
+    known = ~np.isnan(column)
+    numbers = column[known].astype(np.float64)
+    unusual = known & (column != np.median(numbers))
+    few = is_small(whole.people(unusual)[0]) or is_small(whole.people(known)[0])
+    spread = numbers.std(ddof=1) if len(numbers) > 1 else np.nan
+    moments = {"variable": name, "mean": numbers.mean(), "std": spread}
+    return _row(None, "number", np.nan, few) | moments
 
 
 def _row(site: str | None, kind: str, count: float, withheld: Any) -> Row:

@@ -16,7 +16,8 @@ from fedcvr_ray.datasets.held_out import HeldOut, held_out, held_out_rows, site_
 from fedcvr_ray.datasets.members import is_drawn
 from fedcvr_ray.datasets.sites import Dataset
 from fedcvr_ray.evaluation.conclusion import site_slices
-from fedcvr_ray.results.disclosure import is_small, withheld_sites
+from fedcvr_ray.results.disclosure import withheld_sites
+from fedcvr_ray.results.small_counts import is_small
 from fedcvr_ray.settings import Settings
 from fedcvr_ray.study.plan import StudyPlan
 from fedcvr_ray.study.planner import Identity
@@ -106,7 +107,8 @@ class Gains:
             [
                 model.logits(own.get(site, weights)[None], test.features[rows])[0]
                 for site, rows in site_slices(test).items()
-            ]
+            ],
+            axis=-1,
         )
 
     def _patients_of(self, dataset: Dataset, settings: Settings) -> _Patients:
@@ -135,7 +137,8 @@ class Gains:
             if not len(labels):  # Its outputs only keep the shape; its losses are set aside.
                 features, labels = test.features[rows], test.labels[rows]
             outputs.append(task.train_alone(features, labels)(test.features[rows]))
-        losses, sizes = task.row_losses(np.concatenate(outputs), test.labels), np.diff(test.bounds)
+        losses = task.row_losses(np.concatenate(outputs, axis=-1), test.labels)
+        sizes = np.diff(test.bounds)
         first_rows = self._patients_of(dataset, settings).first_rows
         split = _Split(
             test,

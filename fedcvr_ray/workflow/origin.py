@@ -10,7 +10,7 @@ import pandas as pd
 from fedcvr_ray.datasets.held_out import held_out, held_out_rows
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.export.exporting import package_of, single_weights
-from fedcvr_ray.export.prediction import RiskModel, risk_table, user_module
+from fedcvr_ray.export.prediction import RiskModel, user_module
 from fedcvr_ray.results.folder import STUDY_FILE, read_secret
 from fedcvr_ray.results.record import RunRecord
 from fedcvr_ray.results.store import Store
@@ -62,10 +62,12 @@ class Origin:
             for site, rows in held_out_rows(dataset, settings, validating=False)
         ]
         logits = model.logits(weights[None], test.features)[0]
-        table = risk_table(np.concatenate(positions), logits, record.summary["threshold"])
-        table.insert(0, "site", np.repeat(test.sites, np.diff(test.bounds)))
-        table.insert(2, "label", test.labels.astype(int))
-        return table
+        task, sites = plan.planner.task(settings), np.repeat(test.sites, np.diff(test.bounds))
+        return pd.DataFrame(
+            {"site": sites, "row": np.concatenate(positions) + 1}
+            | task.observed(test.labels)
+            | task.predicted(logits, record.summary["threshold"])
+        )
 
     def study_table(self, name: str) -> pd.DataFrame:
         if self.plan is None:

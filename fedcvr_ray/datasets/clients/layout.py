@@ -82,7 +82,7 @@ class Layout:
         """Which of the site's clients each of its `training` patients belongs to."""
         position = self.positions[site.name]
         # A patient with no label goes with the first class.
-        classes = np.nan_to_num(site.roster.highest(site.labels)[training])
+        classes = np.nan_to_num(site.roster.highest(site.strata)[training])
         clients = int(self.bounds[position + 1] - self.bounds[position])
         rng = stream(self.seed, "dirichlet", position)
         return dirichlet_owners(classes, clients, concentration(settings), rng)

@@ -16,13 +16,21 @@ def by_label(
     """Skews each client's class mix, and leaves its size alone.
 
     Every place in a client draws a score around the client's own log-odds, and the positive rows
-    take the highest places. So the site's rows are used up exactly, with no retries.
+    take the highest places. So the site's rows are used up exactly, with no retries. Of several
+    classes, each in turn takes its places from those that are left.
     """
-    positive = labels[rows] > 0
-    log_odds = client_log_odds(positive.mean(), alpha, len(sizes), rng)
-    places = np.argsort(np.repeat(log_odds, sizes) + rng.logistic(size=len(rows)), kind="stable")
-    dealt = np.empty_like(rows)
-    dealt[places] = np.concatenate([rows[~positive], rows[positive]])
+    dealt, free, total = np.empty_like(rows), np.arange(len(rows)), len(rows)
+    owners = np.repeat(np.arange(len(sizes)), sizes)
+    for label in np.unique(np.append(labels[labels > 1], 1))[::-1]:
+        own = labels[rows] == label
+        if not len(rows):
+            break
+        log_odds = client_log_odds(own.mean(), alpha * (len(rows) / total), len(sizes), rng)
+        free = free[
+            np.argsort(log_odds[owners[free]] + rng.logistic(size=len(rows)), kind="stable")
+        ]
+        dealt[free] = np.concatenate([rows[~own], rows[own]])
+        rows, free = rows[~own], free[: np.count_nonzero(~own)]
     return dealt
 
 

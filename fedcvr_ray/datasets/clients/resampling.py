@@ -27,10 +27,15 @@ def smote_tomek(rows: ClientRows, rng: np.random.Generator) -> ClientRows:
 
 def _balance(features: Floats, labels: Floats, seed: int) -> tuple[Floats, Floats]:
     """The two steps of imbalanced-learn's SMOTETomek, without its cloning and repeated checks."""
-    rarer = int(min(labels.sum(), len(labels) - labels.sum()))
-    if rarer < 2:  # nothing to interpolate between
+    classes, counts = np.unique(labels, return_counts=True)
+    several = counts > 1  # A class of one row has nothing to interpolate between.
+    if several.sum() < 2:
         return features, labels
-    smote = SMOTE(k_neighbors=min(NEIGHBOURS, rarer - 1), random_state=seed)
+    smote = SMOTE(
+        sampling_strategy=dict.fromkeys(classes[several].tolist(), int(counts.max())),
+        k_neighbors=min(NEIGHBOURS, int(counts[several].min()) - 1),
+        random_state=seed,
+    )
     balanced = smote.fit_resample(features, labels)
     cleaned = TomekLinks(sampling_strategy="all").fit_resample(*balanced)
     return cleaned if len(cleaned[1]) else balanced

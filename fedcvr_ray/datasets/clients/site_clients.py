@@ -30,6 +30,7 @@ class SiteClients:
         self.first, end = layout.bounds[position : position + 2].tolist()
         self.count = end - self.first
         self._synthetic = None
+        self.has_positives = site.label_kind in ("binary", "survival")
         training = splits.split_patients(site, settings, validating).training
         if settings.rows_per_client:
             from fedcvr_ray.datasets.clients.synthetic_clients import SyntheticClients
@@ -49,7 +50,7 @@ class SiteClients:
         dealt = rng.permutation(training)
         # A lone client's patients are not sorted, or their order would depend on their data.
         if settings.partition == "label" and len(sizes) > 1:
-            labels = roster.highest(site.labels)
+            labels = roster.highest(site.strata)
             dealt = partitions.by_label(dealt, labels, sizes, concentration(settings), rng)
         elif settings.partition == "dirichlet" and len(sizes) > 1:
             owners = layout.dirichlet_owners(site, training, settings)
@@ -97,6 +98,8 @@ def describe(sites: Sequence[SiteClients]) -> Table:
     totals = np.bincount(owners, patients).astype(np.int64) * clients // sampled
     positives = _client_sums(rows.labels[rows.index] > 0, by_row)
     shares = positives / np.where(by_row.sizes > 0, by_row.sizes, np.nan)
+    if not sites[0].has_positives:
+        shares[:] = np.nan
     return {
         "site": text_column([site.name for site in sites]).repeat(len(QUANTILES)),
         "clients": np.repeat(clients, len(QUANTILES)),
