@@ -37,7 +37,9 @@ def word_key(word: str) -> str:
 
 
 def spelled(value: Value) -> str:
-    return value if isinstance(value, str) else f"{value:.15g}"
+    if isinstance(value, str):
+        return value
+    return short if float(short := f"{value:.15g}") == value else repr(float(value))
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class ClassGroups(Groups):
             "brier": self.means(np.square(np.exp(logs) - self.members).sum(axis=1)),
         }
 
-    def details(self, logits: Floats) -> Table:
+    def details(self, _logits: Floats) -> Table:
         return {"rarest_patients": self.fewest(*self.members)}
 
     def tables(self, logits: Floats) -> dict[str, Table]:
