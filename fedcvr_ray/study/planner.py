@@ -149,8 +149,12 @@ class Planner:
             norm = math.sqrt(inputs)
             if settings.bound == "inputs":
                 norm = min(norm, fixed_clip(settings) if kind.by_patient else INPUT_BOUND)
-            curvature = self.task(settings).curvature * max(norm * settings.client_lr * steps, 1e-30)
-            stable = 1 / curvature / (1 if weights == inputs or is_linear_model(settings.model) else 2)
+            curvature = self.task(settings).curvature * max(
+                norm * settings.client_lr * steps, 1e-30
+            )
+            stable = (
+                1 / curvature / (1 if weights == inputs or is_linear_model(settings.model) else 2)
+            )
             noise = update_noise(settings, sizes, int(patients), targets)
             pull = (settings.mu or 0) * settings.client_lr * steps
             facts = RateFacts(settings.rounds, inputs, weights, noise, stable, pull)
