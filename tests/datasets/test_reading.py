@@ -2,6 +2,7 @@ import gzip
 import io
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pyreadstat
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedcvr_ray.datasets.loading import load_dataset, read_for_prediction
+from fedcvr_ray.datasets.reading.formats import read_sheet
 from fedcvr_ray.datasets.schema import Feature, Label, Schema
 from fedcvr_ray.errors import InputError
 
@@ -283,3 +285,16 @@ def test_any_text_is_read_whole_or_refused(tmp_path_factory, start, rest):
         site.roster.size
         == sum(bool(line.strip(', \t"')) for line in (start + rest).splitlines()) - 1
     )
+
+
+def test_a_cell_merged_downwards_stands_for_each_of_its_rows(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["Ward survey"], [], ["ward", "age", "event"], ["a", 50, 1], [None, 60, 0]):
+        book.active.append(row)
+    book.active.append([None, 70, 0])
+    book.active.merge_cells("A1:C2")
+    book.active.merge_cells("A4:A5")
+    book.save(tmp_path / "wards.xlsx")
+    sheet = read_sheet(tmp_path / "wards.xlsx", {"age", "event"})
+    assert sheet.names == ["ward", "age", "event"]
+    assert sheet.columns[0].to_pylist() == ["a", "a", None]

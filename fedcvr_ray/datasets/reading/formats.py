@@ -34,6 +34,7 @@ _FORMULA_WITHOUT_VALUE = re.compile(
     rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^>]*>[^<]*</f>(<v ?/>|<v></v>)?</c>'
 )
 """Scripts write such cells, and openpyxl reads them as empty ones."""
+_MERGED_ROWS = re.compile(rb'mergeCell ref="[A-Z]+(\d+):[A-Z]+(?!\1")')
 
 # Without these types, pandas turns integers with gaps into floats.
 _LONG_INTEGERS = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
@@ -171,17 +172,26 @@ def _excel_rows(path: Path) -> dict[str, list[tuple[int, list[str]]]]:
     """Each sheet's rows that are not blank, as text, with their numbers."""
     import openpyxl
 
-    def rows_of(tab: Any) -> list[tuple[int, list[str]]]:
-        tab.reset_dimensions()  # some programs record too small a size, which would hide rows
-        rows = (["" if cell is None else str(cell) for cell in row] for row in tab.values)
-        return [(number, row) for number, row in enumerate(rows, 1) if filled(row)]
+    def rows_of(tab: Any, merged: bool) -> list[tuple[int, list[str]]]:
+        if not merged:
+            tab.reset_dimensions()  # some programs record too small a size, which would hide rows
+        cells = (["" if cell is None else str(cell) for cell in row] for row in tab.values)
+        rows = {number: row for number, row in enumerate(cells, 1) if filled(row)}
+        for area in tab.merged_cells.ranges if merged else ():
+            # A cell that is merged downwards stands for each of its rows, but only one holds it.
+            column, covered = area.min_col - 1, range(area.min_row + 1, area.max_row + 1)
+            for number in filter(rows.get, covered) if area.min_row in rows else ():
+                rows[number][column] = rows[area.min_row][column]
+        return list(rows.items())
 
     file = io.BytesIO(files.file_bytes(path, MAX_EXCEL_BYTES))
     with warnings.catch_warnings(action="ignore"):
         try:
-            _check_workbook(path, zipfile.ZipFile(file))
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            return {tab.title: rows_of(tab) for tab in book.worksheets}
+            sheets = _checked_sheets(path, zipfile.ZipFile(file))
+            merged = any(_MERGED_ROWS.search(sheet) for sheet in sheets)
+            # openpyxl's quicker, read-only mode does not see which cells are merged.
+            book = openpyxl.load_workbook(file, read_only=not merged, data_only=True)
+            return {tab.title: rows_of(tab, merged) for tab in book.worksheets}
         except InputError:
             raise
         except Exception:  # openpyxl lets its zip and XML parsers' many errors through
@@ -190,14 +200,17 @@ def _excel_rows(path: Path) -> dict[str, list[tuple[int, list[str]]]]:
             ) from None
 
 
-def _check_workbook(path: Path, archive: zipfile.ZipFile) -> None:
+def _checked_sheets(path: Path, archive: zipfile.ZipFile) -> list[bytes]:
+    """The XML of each sheet."""
     if sum(part.file_size for part in archive.infolist()) > MAX_EXCEL_BYTES:
         raise InputError(
             f"{path} unpacks to over {MAX_EXCEL_BYTES / 1e6:.0f} MB. Save it as .csv or .parquet."
         )
-    for name in archive.namelist():
-        if "worksheets/" in name and (cell := _FORMULA_WITHOUT_VALUE.search(archive.read(name))):
+    sheets = [archive.read(name) for name in archive.namelist() if "worksheets/" in name]
+    for sheet in sheets:
+        if cell := _FORMULA_WITHOUT_VALUE.search(sheet):
             raise InputError(
                 f"{path}: cell {cell[1].decode()} holds a formula that was never worked out. Open "
                 "the workbook in a spreadsheet program and save it."
             )
+    return sheets
