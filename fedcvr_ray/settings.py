@@ -98,6 +98,9 @@ class Settings:
         "Data",
         "how each site's test rows are chosen: blind to the rows, by label, or as FLamby does",
     )
+    split_column: str | None = setting(
+        None, "Data", "a column of train and test, which replaces the drawn split"
+    )
     preprocessing: Literal["fixed", "site", "flamby"] = setting(
         "fixed",
         "Data",
@@ -376,6 +379,13 @@ class Settings:
     )
     validation_share: Inside = setting(
         0.2, "Evaluation", "the share of training rows that a search validates on"
+    )
+    score_clients: bool | None = setting(
+        None,
+        "Evaluation",
+        "deal a divided site's test rows to its clients, and score each client",
+        shown="true unless the partition is iid and all clients have one model",
+        needs="federation",
     )
     measure_snr: bool = setting(
         False,

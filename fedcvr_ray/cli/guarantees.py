@@ -34,7 +34,7 @@ def planned_runs(args: argparse.Namespace) -> list[tuple[Row, "Run"]]:
             "Give a noise level, such as --sigma 0.8 or --mechanism record --epsilon 1."
         )
     study = study_from(None, flags)
-    planner = Planner(study.sources, read_secret(None))
+    planner = Planner(study.sources, read_secret(None), study.named_columns())
     expansion = expand(study, planner)
     runs = [
         planner.plan(planner.identify(replicate.candidates[0]))

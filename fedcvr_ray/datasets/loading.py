@@ -36,6 +36,7 @@ from fedcvr_ray.datasets.reading.named import (
     NO_COLUMNS,
     Named,
     SiteColumns,
+    by_patient,
     read_named,
     without_named,
 )
@@ -287,9 +288,10 @@ def _assemble(
         sites = [replace(site, patients=part) for site, part in zip(sites, parts, strict=True)]
     named = (columns for file in files for columns in file.named)
     sites = [
-        (replace(site, **vars(own)) if own.groups or own.scores else site).labelled()
+        replace(site, **vars(own)) if any(vars(own).values()) else site
         for site, own in zip(sites, named, strict=True)
     ]
+    sites = [site.labelled() for site in by_patient(sites)]
     doubts = [doubt for file in files for doubt in file.doubts]
     doubts += [d for site in sites if site.name not in bundled for d in site_doubts(site, schema)]
     return Dataset(

@@ -54,10 +54,11 @@ def with_members(dataset: Dataset, settings: Settings) -> Settings:
 
 def check_named_columns(dataset: Dataset, settings: Settings) -> None:
     score = score_column(settings.strategy)
-    for site in dataset.sites if score or settings.holdout_by else ():
+    for site in dataset.sites if score or settings.holdout_by or settings.split_column else ():
         for setting, name, found in (
             ("holdout_by", settings.holdout_by, site.groups),
             ("strategy", score, site.scores),
+            ("split_column", settings.split_column, site.tested),
         ):
             if name is not None and name not in found:
                 raise InputError(
@@ -87,11 +88,13 @@ def score_warnings(dataset: Dataset, column: str) -> list[str]:
 def named_digest(dataset: Dataset, settings: Settings) -> str | None:
     """A hash of the columns that the run names, which the data set's own digest leaves out."""
     score = score_column(settings.strategy)
-    if not (score or settings.holdout_by):
+    if not (score or settings.holdout_by or settings.split_column):
         return None
     digest = hashlib.sha256(repr([fold_of(site, settings) for site in dataset.sites]).encode())
     for site in dataset.sites if score else ():
         digest.update(site.scores[score or ""].tobytes())
+    for site in dataset.sites if settings.split_column else ():
+        digest.update(site.tested[settings.split_column or ""].tobytes())
     return digest.hexdigest()
 
 

@@ -43,6 +43,8 @@ class Site:
     """Its value of each column that `holdout_by` names."""
     scores: dict[str, Doubles] = field(default_factory=dict, repr=False)
     """Its rows' values of each column that a `column:NAME` baseline names."""
+    tested: dict[str, NDArray[np.bool_]] = field(default_factory=dict, repr=False)
+    """By each column that `split_column` names: whether each patient on the roster is tested."""
     number: int = 0
     """Its position in the data set, which keys its split. `Dataset` sets it."""
     also_elsewhere: Integers | None = field(default=None, repr=False)

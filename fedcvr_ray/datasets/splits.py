@@ -35,7 +35,11 @@ def split_patients(site: Site, settings: Settings, validating: bool) -> Split:
     if is_held_out(site, settings):
         # A patient who also trains at another site is no test of the model.
         return Split(everyone[:0], everyone[:0] if validating else everyone[~_elsewhere(site)])
-    split = _divide(site, everyone, settings, TEST_SHARES[settings.split], "test")
+    if settings.split_column:
+        tested = site.tested[settings.split_column]
+        split = Split(everyone[~tested], everyone[tested])
+    else:
+        split = _divide(site, everyone, settings, TEST_SHARES[settings.split], "test")
     if settings.row_share < 1 or not is_drawn(site, settings):
         split = Split(_taking_part(site, split.training, settings), split.held_out)
     if validating:
@@ -45,7 +49,8 @@ def split_patients(site: Site, settings: Settings, validating: bool) -> Split:
 
 def count_split(site: Site, settings: Settings, validating: bool) -> tuple[int, int, int]:
     """The training patients, their rows, and the rows held out."""
-    if site.patients is not None or site.unlabelled_rows or is_held_out(site, settings):
+    by_size = site.patients is None and not (site.unlabelled_rows or settings.split_column)
+    if not by_size or is_held_out(site, settings):
         split = split_patients(site, settings, validating)
         training, held_out = (len(site.roster.rows(side)[0]) for side in split)
         return len(split.training), training, held_out

@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from fedcvr_ray.arrays import Floats, Table
+from fedcvr_ray.arrays import Floats, Integers, Table
 from fedcvr_ray.datasets.held_out import held_out
 from fedcvr_ray.datasets.sites import Dataset
-from fedcvr_ray.evaluation.conclusion import Evaluation, Scorer, conclude
-from fedcvr_ray.evaluation.metrics import Tally, run_metrics, tally
-from fedcvr_ray.evaluation.patients import large_sites
+from fedcvr_ray.evaluation.conclusion import Evaluation, Scorer, conclude, conclude_logits
+from fedcvr_ray.evaluation.metrics import Tally, group_metrics, run_metrics, tally
+from fedcvr_ray.evaluation.patients import group_counts, large_sites
 from fedcvr_ray.evaluation.risk import logits_of, risks
 from fedcvr_ray.measures import METRICS
 from fedcvr_ray.settings import Settings
@@ -73,3 +73,14 @@ class Evaluator:
         """The final evaluation of anything that gives logits. `one_model` serves every site."""
         inputs = self.dataset.schema.inputs
         return conclude(self.test, scorer, self.settings, inputs, self.validating, one_model)
+
+    def conclude_logits(self, logits: Floats) -> Evaluation:
+        """The final evaluation from each held-out row's logits, which cannot give importances."""
+        return conclude_logits(self.test, logits, self.settings, self.validating)
+
+    def by_group(self, logits: Floats, index: Integers, bounds: Integers) -> Table:
+        """The counts and metrics of groups. `index` lists one group's rows after another's."""
+        assert self.settings.threshold != "tuned"
+        sums = tally(logits[None, index], self.test.labels[index], bounds, self.settings.threshold)
+        metrics = {name: values[0, :-1] for name, values in group_metrics(sums).items()}
+        return group_counts(self.test, index, bounds) | metrics

@@ -119,10 +119,17 @@ class GroupedEvaluator(Evaluator):
         return np.asarray(sum(logits)) / np.float32(count)
 
     def conclude_scores(self, scorer: Scorer, one_model: bool = False) -> Evaluation:
-        test, everyone = self.test, self.everyone
+        test = self.test
         slices = {test.sites[0]: slice(None)} if one_model else site_slices(test)
         parts = [scorer(site, test.features[rows]) for site, rows in slices.items()]
-        logits = np.concatenate(parts, axis=-1, dtype=np.float32)
+        return self.conclude_logits(np.concatenate(parts, axis=-1, dtype=np.float32))
+
+    def by_group(self, logits: Floats, index: Integers, bounds: Integers) -> Table:
+        groups, _ = self.everyone.of(np.split(index, bounds[1:-1]))
+        return groups.described(logits[..., index])
+
+    def conclude_logits(self, logits: Floats) -> Evaluation:
+        test, everyone = self.test, self.everyone
         summary = {name: float(each[0]) for name, each in self.score_logits(logits[None]).items()}
         if not np.isfinite(logits).all():
             return Evaluation(summary)

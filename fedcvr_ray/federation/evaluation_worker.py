@@ -11,6 +11,7 @@ from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.arrays import Floats, Table
 from fedcvr_ray.datasets.sites import Dataset, Site
 from fedcvr_ray.evaluation.evaluator import Evaluation, Evaluator
+from fedcvr_ray.federation.client_scores import conclude_by_client
 
 if TYPE_CHECKING:
     from fedcvr_ray.baselines.run import BaselineResult
@@ -46,6 +47,8 @@ class EvaluationWorker:
                 from fedcvr_ray.baselines.networks import fine_tuned
 
                 personal = fine_tuned(run, evaluator, weights)
+            if run.settings.score_clients or len(own) > len(run.layout.sites):
+                return conclude_by_client(run, evaluator, weights, {} if own else personal, own)
             return evaluator.conclude(weights, personal)
 
         return {run_id: attempt(concluded, run_id) for run_id in finals}

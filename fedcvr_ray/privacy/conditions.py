@@ -26,6 +26,9 @@ REVIEWED = frozenset({
     "average_last",
     # These concern results that no guarantee claims to cover.
     "threshold", "search_metric", "report_metric", "validation_share", "measure_snr", "margin",
+    "score_clients",
+    # Like the site, a patient's side of an official split is part of the public roster.
+    "split_column",
 })  # fmt: skip
 """The settings whose bearing on a guarantee is known. Using any other one voids it."""
 

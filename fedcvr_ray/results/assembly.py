@@ -20,6 +20,7 @@ PER_RUN_TABLES = (
     "curves",
     "net_benefit",
     "confusion",
+    "clients",
     "subgroups",
     "importance",
     "partition",

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from fedcvr_ray.arrays import Doubles, Table
 from fedcvr_ray.measures import ALL_FIGURES, CALIBRATION, FEWEST_PEOPLE
+from fedcvr_ray.results.client_disclosure import shareable_clients
 from fedcvr_ray.results.grouped_disclosure import few_right_or_wrong, shareable_tests
 from fedcvr_ray.results.manifest import StudyInfo
 from fedcvr_ray.results.record import DIAGNOSTICS, RunRecord
@@ -96,6 +97,9 @@ def shareable_record(record: RunRecord, benchmark: bool) -> RunRecord:
             tables |= _curves(stored, test)
         if "importance" in stored:
             tables["importance"] = _importance(stored["importance"], tables["sites"])
+    if "clients" in stored and "sites" in tables:
+        rule = RowCounts(four_patients_rows(row))
+        tables["clients"] = shareable_clients(stored["clients"], tables["sites"], rule)
     if "partition" in stored and not trains_on_a_draw(row):
         tables["partition"] = _partition(stored["partition"], four_patients_rows(row))
     if "rounds" in stored:

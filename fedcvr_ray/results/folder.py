@@ -31,11 +31,11 @@ CHECKSUMS = "tables.sha256"
 SECRET_BYTES = 32
 TABLE_NAMES = (
     "rounds", "sites", "curves", "subgroups", "importance", "partition", "search", "cells", "runs",
-    "net_benefit", "confusion",
+    "net_benefit", "confusion", "clients",
 )  # fmt: skip
 STUDY_TABLES = ("gains", "cohort", "coefficients")
 """Tables that are computed from the rows, so that the stored runs alone cannot give them again."""
-_OPTIONAL = ("net_benefit", "confusion", *STUDY_TABLES)
+_OPTIONAL = ("net_benefit", "confusion", "clients", *STUDY_TABLES)
 """A folder may lack these: an earlier version made it, or it was made without a report."""
 STATISTICS = ("summary", "comparisons")
 """Tables that are computed from the others. They are written for users, and never read back."""

@@ -23,6 +23,7 @@ class Tables:
     search: pd.DataFrame
     net_benefit: pd.DataFrame = field(default_factory=pd.DataFrame, kw_only=True)
     confusion: pd.DataFrame = field(default_factory=pd.DataFrame, kw_only=True)
+    clients: pd.DataFrame = field(default_factory=pd.DataFrame, kw_only=True)
     study_tables: dict[str, pd.DataFrame] = field(default_factory=dict, kw_only=True)
     """The tables that belong to no single run. They are made last, with the rows at hand."""
 

@@ -74,6 +74,9 @@ class StrategyChoice:
     def has_rate_rule(self) -> bool:
         return "server_lr" in self.defaults and rate_rule(self.definition) is not None
 
+    def keeps_personal_models(self, settings: Settings) -> bool:
+        return "personal" in self.build(settings).hooks
+
     def values(self, settings: Settings) -> dict[str, Any]:
         """The constructor's arguments in a run."""
         flat = settings.flat()

@@ -96,7 +96,7 @@ class Planner:
         layout = plan_layout(dataset, settings, validating)
         benchmark = dataset.public if settings.benchmark_data is None else settings.benchmark_data
         settings = replace(self._completed(settings, layout), benchmark_data=benchmark)
-        asked = settings
+        settings = asked = replace(settings, score_clients=self._scores_clients(settings, layout))
         if _repeats_fedavg(settings, layout):
             settings = replace(settings, strategy="fedavg", mu=None)
         determining = settings.flat() | {
@@ -203,6 +203,16 @@ class Planner:
     def final_model(self, settings: Settings) -> Model:
         """The model that the run's stored weights belong to."""
         return self._model(replace(settings, model=model_name(settings)))
+
+    def _scores_clients(self, settings: Settings, layout: Layout) -> bool | None:
+        """None where it is off. A site that is one client has its score in the table of sites."""
+        if layout.clients == len(layout.sites):
+            return None
+        if settings.score_clients is None and not settings.rows_per_client:
+            strategy = self.sources.strategy(settings.strategy)
+            personal = strategy is not None and strategy.keeps_personal_models(settings)
+            return settings.partition != "iid" or personal or None
+        return settings.score_clients or None
 
     def _learners(self, settings: Settings, layout: Layout) -> tuple[Integers, Doubles | None]:
         """The patients of each client that trains, and its own ε if some sites have one."""
@@ -314,10 +324,16 @@ def _check_pairing(
             f"has under mechanism = {settings.mechanism}. Use local or central, with a strategy "
             "that reads only the mean."
         )
-    if Use.PERSONAL in traits.uses and (settings.finetune_epochs or not facts.whole_sites):
+    if Use.PERSONAL in traits.uses and settings.finetune_epochs:
         raise InputError(
-            f"{settings.strategy} keeps a personal model for each client, and a site's test rows "
-            "are scored with that site's one model. Leave clients and finetune_epochs out."
+            f"{settings.strategy} keeps a personal model for each client, so there is no one "
+            "model to fine-tune. Leave finetune_epochs out."
+        )
+    made_up = settings.rows_per_client and not facts.whole_sites
+    if made_up and (settings.score_clients or Use.PERSONAL in traits.uses):
+        what = "score_clients" if settings.score_clients else f"{settings.strategy}'s own models"
+        raise InputError(
+            f"Synthetic clients have no test rows for {what}. Leave rows_per_client out."
         )
 
 

@@ -73,8 +73,8 @@ class Study:
         def values(name: str) -> list[Any]:
             return [value for level in self.levels() for value in level.values.get(name, [])]
 
-        groups, scores = values("holdout_by"), map(score_column, values("strategy"))
-        return Named(*(tuple(dict.fromkeys(filter(None, names))) for names in (groups, scores)))
+        kinds = values("holdout_by"), map(score_column, values("strategy")), values("split_column")
+        return Named(*(tuple(dict.fromkeys(filter(None, names))) for names in kinds))
 
     def to_toml(self) -> str:
         import tomli_w

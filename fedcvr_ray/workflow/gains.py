@@ -122,6 +122,7 @@ class Gains:
         # Only these settings decide a site's own rows. Every site trains alone, drawn or not.
         alone = Settings(
             split=settings.split,
+            split_column=settings.split_column,
             preprocessing=settings.preprocessing,
             row_share=settings.row_share,
             seed=settings.seed if settings.row_share < 1 else 0,

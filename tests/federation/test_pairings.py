@@ -35,6 +35,7 @@ NARROWED = {
     "sites": st.sampled_from(["cardio5", "flamby", "synthetic"]),
     "schema": st.just("cardio"),
     "site_column": st.none(),
+    "split_column": st.none(),
     "holdout_by": st.none(),
     "site_count": st.integers(2, 3),
     "holdout": st.sampled_from(["cleveland", "switzerland"]),

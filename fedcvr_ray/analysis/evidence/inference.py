@@ -116,8 +116,9 @@ def _unit(runs: Sequence[Row]) -> tuple[str, str]:
     """The coarsest thing that varies among the runs, and its column."""
     if len({run["holdout"] for run in runs}) > 1:
         return "fold", "holdout"
-    # FLamby's published split is the same whatever the split's seed.
-    if len({run["split_seed"] for run in runs}) > 1 and runs[0].get("sites") != "flamby":
+    # A published split is the same whatever the split's seed.
+    fixed = runs[0].get("sites") == "flamby" or runs[0].get("split_column")
+    if len({run["split_seed"] for run in runs}) > 1 and not fixed:
         return "split", "split_seed"
     return "seed", "seed"
 

@@ -158,6 +158,11 @@ def _check_split(dataset: Dataset, settings: Settings, counts: Integers, validat
             "no label or is also at a site that trains. Hold out another site or, if each site "
             "numbers its own patients, set patient_per_site = true in the schema."
         )
+    if settings.split_column and not (any(tested) and counts[:, 1].any()):
+        raise InputError(
+            f"split_column = {settings.split_column!r} leaves no row with a label to "
+            f"{'test' if counts[:, 1].any() else 'train'} on. Mark some rows train and some test."
+        )
     if not any(tested) or not counts[:, 1].any():
         raise InputError(
             "The sites have too few patients with a label to both train and hold some out. Add "

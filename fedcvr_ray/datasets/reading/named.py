@@ -2,14 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from fedcvr_ray.arrays import Doubles, Integers
 from fedcvr_ray.datasets.reading.cells import check_decimal_marks, read_numbers
 from fedcvr_ray.datasets.reading.identifiers import read_sites
 from fedcvr_ray.datasets.reading.sheet import Sheet
 from fedcvr_ray.datasets.schema import LARGEST, Schema, name_key
+from fedcvr_ray.datasets.sites import Site
 from fedcvr_ray.errors import InputError
 
 
@@ -19,10 +24,11 @@ class Named:
 
     groups: tuple[str, ...] = ()
     scores: tuple[str, ...] = ()
+    splits: tuple[str, ...] = ()
 
     @property
     def keys(self) -> set[str]:
-        return {name_key(name) for name in (*self.groups, *self.scores)}
+        return {name_key(name) for name in (*self.groups, *self.scores, *self.splits)}
 
 
 NO_COLUMNS = Named()
@@ -34,6 +40,8 @@ class SiteColumns:
 
     groups: dict[str, str] = field(default_factory=dict)
     scores: dict[str, Doubles] = field(default_factory=dict)
+    tested: dict[str, NDArray[np.bool_]] = field(default_factory=dict)
+    """By row, until `by_patient` has been applied."""
 
 
 def without_named(schema: Schema, named: Named) -> tuple[Schema, list[str]]:
@@ -43,7 +51,7 @@ def without_named(schema: Schema, named: Named) -> tuple[Schema, list[str]]:
         return schema, []
     if schema.label.name in taken:
         raise InputError(
-            f"{schema.label.name} is the label, so it cannot be a score or group sites. "
+            f"{schema.label.name} is the label, so it cannot be a score, a group or a split. "
             "Name another column."
         )
     features = {
@@ -69,11 +77,34 @@ def read_named(sheet: Sheet, named: Named, owners: Integers, schema: Schema) -> 
     for name in _present(sheet, named.groups):
         for site, group in zip(sites, _groups(sheet, name, owners), strict=True):
             site.groups[name] = group
+
+    def by_site(values: NDArray[Any]) -> Iterator[tuple[SiteColumns, NDArray[Any]]]:
+        ends = np.cumsum(np.bincount(owners))[:-1]
+        return zip(sites, np.split(values[np.argsort(owners, kind="stable")], ends), strict=True)
+
     for name in _present(sheet, named.scores):
-        values = _scores(sheet, name, schema)[np.argsort(owners, kind="stable")]
-        parts = np.split(values, np.cumsum(np.bincount(owners))[:-1])
-        for site, own in zip(sites, parts, strict=True):
+        for site, own in by_site(_scores(sheet, name, schema)):
             site.scores[name] = own
+    for name in _present(sheet, named.splits):
+        for site, own in by_site(_tested(sheet, name)):
+            site.tested[name] = own
+    return sites
+
+
+def by_patient(sites: list[Site]) -> list[Site]:
+    """The sites with `tested` by place on the roster. They must still have all their rows."""
+    for name in {name for site in sites if site.patients is not None for name in site.tested}:
+        having = [site for site in sites if name in site.tested]
+        patients = np.concatenate([np.asarray(site.patients) for site in having])
+        tested = np.concatenate([site.tested[name] for site in having])
+        if both := len(np.intersect1d(patients[tested], patients[~tested])):
+            raise InputError(
+                f"split_column = {name!r} puts {both:,} patient(s) in both train and test. Give "
+                "all of a patient's rows the same value."
+            )
+        for site in having:
+            firsts = np.unique(np.asarray(site.patients), return_index=True)[1]
+            site.tested[name] = site.tested[name][firsts]
     return sites
 
 
@@ -94,6 +125,23 @@ def _groups(sheet: Sheet, name: str, owners: Integers) -> list[str]:
             f"{groups[of_site[owners[row]]]!r}. holdout_by needs one value for each site.",
         )
     return [groups[group] for group in of_site]
+
+
+def _tested(sheet: Sheet, name: str) -> NDArray[np.bool_]:
+    position = sheet.find(name)
+    cells = sheet.columns[position].cast(pa.string()).fill_null("")
+    words = pc.utf8_lower(pc.utf8_trim_whitespace(cells))
+    sides = pc.index_in(words, pa.array(["train", "training", "test", "testing"]))
+    if sides.null_count:
+        row = int(sides.is_null().to_numpy().argmax())
+        raise sheet.cell_error(
+            row,
+            position,
+            f"{cells[row].as_py()!r} is neither train nor test. Give every row one of the two. A "
+            "search sets its own validation rows aside.",
+        )
+    tested: NDArray[np.bool_] = sides.to_numpy() >= 2
+    return tested
 
 
 def _scores(sheet: Sheet, name: str, schema: Schema) -> Doubles:
