@@ -12,6 +12,8 @@ from fedcvr_ray.version import RESULTS_VERSION
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 FORMAT = "fedcvr-ray results"
+PART = " / "
+"""In an arm's name, this separates the whole from one of its parts."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class StudyInfo:
     versions: dict[str, str]
     command: str
     """The command that repeats the study."""
+    names: dict[str, str] = field(default_factory=dict)
+    """What the report calls some of the strategies and arms."""
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ from platform import python_version
 
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.errors import InputError
+from fedcvr_ray.privacy.site_budgets import site_budgets
 from fedcvr_ray.results.manifest import Entry, Manifest, StudyInfo
 from fedcvr_ray.results.store import Store
-from fedcvr_ray.settings import is_baseline, score_column
+from fedcvr_ray.settings import Settings, is_baseline, score_column
 from fedcvr_ray.study.cells import Cell, Replicate, expand, located
 from fedcvr_ray.study.planner import Identity, Planner
 from fedcvr_ray.study.resolver import unused_settings
@@ -130,6 +131,7 @@ class StudyPlan:
             public_data=all(slot.final.settings.benchmark_data for slot in self.slots),
             versions=_versions(),
             command="fedcvr tune study.toml",
+            names=self.study.names,
         )
         cells = {
             slot.cell.cell_id: {"cell": slot.cell.cell_id, "arm": slot.cell.arm}
@@ -149,6 +151,7 @@ class StudyPlan:
         labels = {name: values[name] for name in named - unused_settings(values)} | {
             "arm": slot.cell.arm,
             "cell": slot.cell.cell_id,
+            "noise_asked": _noise_asked(slot.final.asked),
             "searched": ",".join(slot.choice.searched) if slot.choice else "",
             "search_edge": ",".join(slot.choice.on_edge) if slot.choice else "",
         }
@@ -159,6 +162,12 @@ class StudyPlan:
         # A choice among fewer candidates would be unfair, so the failed one stands for the run.
         failed = (each.run_id for each in slot.trials if self.store.has_failed(each.run_id))
         return next((Entry(run_id, labels, group) for run_id in failed), None)
+
+
+def _noise_asked(settings: Settings) -> float | None:
+    """The σ or ε of the study, which a run's row replaces by what it spent. Of sites', the most."""
+    asked = settings.epsilon or settings.epsilon_patient
+    return max([asked, *site_budgets(settings.site_epsilon).values()]) if asked else settings.sigma
 
 
 def _local_steps(slot: Slot) -> str:

@@ -1,7 +1,7 @@
 """Reads a study from a file, flags or a dict, and checks each name and value where it stands."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,9 @@ from annotated_types import Interval
 from fedcvr_ray.errors import InputError, suggestion
 from fedcvr_ray.measures import MEASURES
 from fedcvr_ray.privacy.site_budgets import budgets_text
-from fedcvr_ray.settings import DECLARED, declared_with
+from fedcvr_ray.results.manifest import PART
+from fedcvr_ray.settings import BASELINES, DECLARED, declared_with
+from fedcvr_ray.strategies.recipes import BUILT_IN
 from fedcvr_ray.study.ranges import DEFAULT_CANDIDATES, Range, read_range
 from fedcvr_ray.study.sources import SOURCE_SETTINGS, Sources
 from fedcvr_ray.study.study import ALTERNATIVES, CANDIDATES, GRID, Level, Study
@@ -39,6 +41,7 @@ def study_from(
     arm_tables = _tables(document.pop("arm", []), "arm", place)
     compare_tables = _tables(document.pop("compare", []), "compare", place)
     arm_names = _arm_names(arm_tables, place)
+    names = display_names(document.pop("names", {}), arm_names, f"{place}, [names]")
     raw = [(document, place, base), (dict(flags), flags_place, Path())] + [
         (
             {key: value for key, value in table.items() if key != "name"},
@@ -57,6 +60,7 @@ def study_from(
         [replace(arm.without(later), name=n) for arm, n in zip(arms, arm_names, strict=True)],
         [_comparison(table, arm_names, place) for table in compare_tables],
         reader.sources,
+        names,
     )
 
 
@@ -182,6 +186,24 @@ def _arm_names(tables: list[Mapping[str, Any]], place: str) -> list[str]:
         if names.count(name) > 1:
             raise InputError(f"{place}: two arms are called {name!r}. Rename one.")
     return [str(name) for name in names]
+
+
+def display_names(given: Any, arms: Iterable[str], place: str) -> dict[str, str]:
+    """By strategy or arm. A user's strategy goes by its file's name, without the folder."""
+    if not isinstance(given, Mapping):
+        raise InputError(f'{place}: must be a table, such as fedavg = "Plain averaging".')
+    known = [*BUILT_IN, *BASELINES, *(name for arm in arms for name in (arm, arm.split(PART)[0]))]
+    names: dict[str, str] = {}
+    for key, text in given.items():
+        if key not in known and ":" not in key:
+            raise InputError(
+                f"{place}: there is no strategy or arm called {key!r}.{suggestion(key, known)} Put "
+                "quotes around a key that has spaces or dots."
+            )
+        if not isinstance(text, str) or not text.strip() or text in names.values():
+            raise InputError(f"{place}: {key} = {text!r} is not allowed. Give a text of its own.")
+        names[key if key in known or ".py:" not in key else Path(key).name] = text
+    return names
 
 
 def _comparison(table: Mapping[str, Any], arm_names: list[str], place: str) -> dict[str, Any]:

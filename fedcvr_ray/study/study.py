@@ -64,6 +64,8 @@ class Study:
     arms: list[Level]
     compare: list[dict[str, Any]]
     sources: Sources
+    names: dict[str, str] = field(default_factory=dict)
+    """What the report calls some of the strategies and arms."""
 
     def levels(self) -> list[Level]:
         """Each arm, with all that it inherits."""
@@ -80,6 +82,8 @@ class Study:
         import tomli_w
 
         document = self._table(self.top)
+        if self.names:
+            document["names"] = self.names
         if self.arms:
             document["arm"] = [{"name": arm.name} | self._table(arm) for arm in self.arms]
         if self.compare:

@@ -37,7 +37,7 @@ def test_the_column_decides_who_is_tested(visits, given):
     rows = patients(visits)
     results, labelled = run(rows, mechanism="record", epsilon=1, **given), rows.dropna()
     tested = labelled[labelled["fold"] == " Test"]
-    assert sorted(results.predictions().index) == tested.index.tolist()
+    assert sorted(results.predictions()["row"] - 1) == tested.index.tolist()
     assert results.runs["training_rows"].item() == len(labelled) - len(tested)
     assert set(results.gains["scope"]) >= {"all"}
 
