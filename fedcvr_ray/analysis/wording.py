@@ -76,6 +76,15 @@ def rough(value: float | None) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def percent(share: float | None) -> str:
+    return MISSING if share is None else f"{100 * share:z.3g}%".replace("-", "−")
+
+
+def sizes(fewest: float, most: float) -> str:
+    """A band of site sizes."""
+    return f"{fewest:,.0f} to {most:,.0f}" if fewest > 1 else f"under {most + 1:,.0f}"
+
+
 def rounded_up(epsilon: float) -> float:
     """To three figures or a whole number, and never down."""
     return up_to_decimals(epsilon, 0) if epsilon >= 100 else up_to_figures(epsilon, 3)
@@ -135,6 +144,10 @@ def level(name: str, value: Any) -> str:
         return "no noise" if value[1] == 0 else level(*value)
     if name == "clients":
         return counted(int(value), "client")
+    if name == "site_count":
+        return counted(int(value), "site")
+    if name == "row_share":
+        return f"{percent(value)} of patients"
     if name in ("arm", "strategy", "test", "rows"):
         return str(value)
     if name in ("mechanism", "partition"):

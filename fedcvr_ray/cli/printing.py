@@ -16,7 +16,7 @@ from rich.text import Text
 
 from fedcvr_ray.analysis.evidence.standings import standings
 from fedcvr_ray.analysis.evidence.study import Evidence
-from fedcvr_ray.analysis.prose.answer import headline
+from fedcvr_ray.analysis.prose.board import plain_answers
 from fedcvr_ray.analysis.prose.context import tuning
 from fedcvr_ray.analysis.prose.guarantees import withheld_rounds
 from fedcvr_ray.analysis.wording import counted, defined_in, score_and_spread
@@ -62,7 +62,7 @@ def print_plan(sweep: Sweep) -> None:
 
 def print_outcome(outcome: Outcome, out: Path, options: Options) -> None:
     results = outcome.results
-    runs, evidence = results.runs, Evidence(results)
+    runs, evidence = results.runs, Evidence(results.as_stored())
     leading = set(runs["report_metric"])
     headers = SHOWN_METRICS | {name: name for name in sorted(leading)}
     by_cell = dict(list(runs.groupby("cell")))
@@ -87,8 +87,8 @@ def print_outcome(outcome: Outcome, out: Path, options: Options) -> None:
         *tuning(evidence),
     ]
     print(_wrapped(" ".join(notes)))
-    for paragraph in headline(evidence, standings(evidence)):
-        print(_wrapped(paragraph, "- ", "  "))
+    for answer in plain_answers(evidence, standings(evidence)):
+        print(_wrapped(f"{answer.question} {answer.verdict}", "- ", "  "))
     for line in _errors(runs):
         print(line)
     failed = f", {outcome.failed:,} failed" if outcome.failed else ""

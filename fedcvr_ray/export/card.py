@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from fedcvr_ray.arrays import Table
 from fedcvr_ray.export.equation import Term
 from fedcvr_ray.export.plain_torch import PLAIN_TORCH
@@ -17,6 +19,7 @@ from fedcvr_ray.version import __version__
 
 _LEFT_OUT = ("seed", "split_seed", *NOISE_SETTINGS, "delta", "threshold")
 """The seeds would help to repeat the split, and the others are stated elsewhere on the card."""
+MOST_SITES = 20
 _GROUP_COLUMNS = (
     "site", "attribute", "group", "rows", "positives", "auc", "recall", "precision", "brier",
     "c_index", "r2", "mse", *CALIBRATION,
@@ -52,7 +55,7 @@ def model_card(
         f"Run {record.run_id}, exported by fedcvr-ray {__version__}. {_outputs(row)}",
         "## Data",
         markdown_text(
-            f"Sites: {', '.join(sites)}. {_sizes(row)}"
+            f"Sites: {', '.join(sites) if len(sites) <= MOST_SITES else f'{len(sites):,}'}. {_sizes(row)}"
             f"Label: {label}. Features: {', '.join(features)}."
         ),
         *map(markdown_text, credits),
@@ -139,6 +142,10 @@ def _groups(table: Table) -> str:
     """A row for each site or subgroup that has held-out rows to show."""
     if not table or not (shown := table["rows"] > 0).any():
         return ""
+    note, count = "", int(shown.sum())
+    if count > MOST_SITES:
+        shown = np.argsort(-np.nan_to_num(table["rows"]), kind="stable")[:MOST_SITES]
+        note = f"\n\nThese are the {MOST_SITES} largest of {count:,}."
     columns = {
         name: table[name][shown].astype(int)
         if name in ("rows", "positives")
@@ -147,7 +154,7 @@ def _groups(table: Table) -> str:
         if name in table
     }
     rows = zip(*(column.tolist() for column in columns.values()), strict=True)
-    return markdown_table([list(columns), *(list(map(_shown, row)) for row in rows)])
+    return markdown_table([list(columns), *(list(map(_shown, row)) for row in rows)]) + note
 
 
 def _shown(value: Any) -> str:

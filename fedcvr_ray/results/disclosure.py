@@ -64,8 +64,9 @@ _FIGURES = (*_OF_ALL_ROWS, *_AT_THE_THRESHOLD, "within_auc", "site_auc", "worst_
 _OF_ANY_KIND = {*_FIGURES, *ALL_FIGURES}
 _STUDY_COLUMNS = {
     "gains": (
-        "cell", "scope", "site", "band", "sites", "size", "splits", "loss", "loss_alone",
-        "loss_joined", "gain", "low", "high",
+        "cell", "scope", "site", "band_from", "band_to", "sites", "size", "splits", "loss",
+        "loss_alone", "loss_joined", "gain", "low", "high", "adjusted_gain", "adjusted_low",
+        "adjusted_high",
     ),
     "cohort": ("data", "site", "kind", "variable", "level", "count", "mean", "std"),
     "coefficients": (

@@ -10,10 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from fedcvr_ray.arrays import Doubles, Floats
+from fedcvr_ray.arrays import Doubles, Floats, Integers
+from fedcvr_ray.evaluation.risk import risks
 
 INTERCEPT_DEVIATION = 5.0
 """Of the intercept's prior, which keeps a site with one class from certainty."""
+SHIFT_DEVIATION = 0.5
+"""Of the prior on how far a site's intercept lies from the shared model's."""
 MOST_STEPS = 100
 
 
@@ -35,6 +38,19 @@ def ridge_logistic(features: Floats | Doubles, labels: Floats, penalty: float = 
         weights = _newton(rows, labels, penalty)
     weights[-1] *= constant
     return weights
+
+
+def intercept_shifts(logits: Floats, labels: Floats, sites: Integers, count: int) -> Floats:
+    """What each of `count` sites would add to a shared model's logits, given its own rows."""
+    shifts, penalty = np.zeros(count), SHIFT_DEVIATION**-2
+    for step in range(MOST_STEPS):
+        risk = risks(logits + shifts[sites])
+        descent = np.bincount(sites, labels - risk, count) - penalty * shifts
+        change = descent / (np.bincount(sites, risk * (1 - risk), count) + penalty)
+        shifts += change.clip(-2 / (1 + step), 2 / (1 + step))  # A full step could swing for ever.
+        if abs(change).max() < 1e-3:
+            break
+    return shifts.astype(np.float32)
 
 
 def _newton(rows: Doubles, labels: Floats, penalty: float) -> Doubles:

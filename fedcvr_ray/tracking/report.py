@@ -15,6 +15,8 @@ import wandb_workspaces.reports.v1 as wr
 
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.prose.answer import opening_answer, privacy_statement
+from fedcvr_ray.analysis.evidence.standings import standings
+from fedcvr_ray.analysis.prose.board import plain_answers
 from fedcvr_ray.analysis.statistics import summary
 from fedcvr_ray.analysis.wording import budget, plain, score_and_spread
 from fedcvr_ray.results.assembly import records
@@ -63,7 +65,8 @@ def save_report(job: Job, api: wandb.Api, entity: str, wandb_ids: Mapping[str, s
 def _blocks(tables: Tables, entity: str, project: str, wandb_ids: Mapping[str, str]) -> list[Any]:
     runs = tables.runs[tables.runs["status"] != "failed"].drop_duplicates("run_id")
     keys = _grouping(runs, tables.info.axes)
-    shown = list(dict.fromkeys([Evidence(tables).metric, *SHOWN]))
+    evidence = Evidence(tables)
+    shown = list(dict.fromkeys([evidence.metric, *SHOWN]))
     metrics = _defined(runs, shown)
     curves = [
         wr.LinePlot(
@@ -86,7 +89,8 @@ def _blocks(tables: Tables, entity: str, project: str, wandb_ids: Mapping[str, s
     ]
     # The project may hold other studies, and runs that this one no longer asks for.
     selected = {"name": {"$in": [wandb_ids[run_id] for run_id in runs["run_id"]]}}
-    page: list[Any] = [wr.H1("Answer"), *map(wr.P, opening_answer(tables))]
+    answers = [" ".join(answer).strip() for answer in plain_answers(evidence, standings(evidence))]
+    page: list[Any] = [wr.H1("Answer"), *map(wr.P, [*answers, *opening_answer(tables)])]
     page += [wr.H1("Summary"), wr.MarkdownBlock(_summary_table(tables, metrics))]
     for title, panels, groups in sections:
         if panels:

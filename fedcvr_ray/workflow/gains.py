@@ -21,8 +21,12 @@ from fedcvr_ray.results.small_counts import is_small
 from fedcvr_ray.settings import Settings
 from fedcvr_ray.study.plan import StudyPlan
 from fedcvr_ray.study.planner import Identity
+from fedcvr_ray.tasks.binary import Binary
+from fedcvr_ray.tasks.ridge import intercept_shifts
 
 Row = dict[str, Any]
+_Band = tuple[int, int]
+"""The fewest and the most patients that a site in the band may have."""
 BAND_EDGES = np.array([step * 10**power for power in range(1, 9) for step in (2, 5, 10)])
 FEWEST_IN_A_BAND = 10
 """A band with fewer tested patients of any class joins its neighbour."""
@@ -57,6 +61,8 @@ class _Split:
     sites: Integers
     alone: Doubles
     """Each test row's loss under its site's own model."""
+    training: tuple[Floats, Floats, Integers]
+    """The features, labels and sites of the training rows."""
 
 
 class Gains:
@@ -80,11 +86,17 @@ class Gains:
             if record.weights is None or record.summary["personal_models"]:
                 continue
             split = self._split(dataset, run.settings)
-            joined = task.row_losses(self._outputs(run, record.weights, split), split.test.labels)
+            outputs = self._outputs(run, record.weights, split)
+            joined, adjusted = task.row_losses(outputs, split.test.labels), np.nan * split.alone
+            if isinstance(task, Binary) and not settings.finetune_epochs:
+                features, labels, sites = split.training
+                fitted = self.planner.final_model(settings).logits(record.weights[None], features)[0]
+                shifts = intercept_shifts(fitted, labels, sites, len(dataset.sites))
+                adjusted = task.row_losses(outputs + shifts[split.sites], split.test.labels)
             members = np.array([is_drawn(site, run.settings) for site in dataset.sites])
             kept = members[split.sites] & np.isfinite(split.alone)
             tested.append(split.rows[kept])
-            losses.append(np.array([split.alone[kept], joined[kept]]))
+            losses.append(np.array([split.alone, joined, adjusted])[:, kept])
             splits.add(hash(tested[-1].tobytes()))
         if not any(map(len, tested)):
             return []
@@ -103,13 +115,11 @@ class Gains:
         run = self.plan.planned(identity)
         evaluator = run.task.evaluator(self.planner.dataset(settings), settings, run.model, False)
         own = fine_tuned(run, evaluator, weights)
-        return np.concatenate(
-            [
-                model.logits(own.get(site, weights)[None], test.features[rows])[0]
-                for site, rows in site_slices(test).items()
-            ],
-            axis=-1,
-        )
+        parts = [
+            model.logits(own.get(site, weights)[None], test.features[rows])[0]
+            for site, rows in site_slices(test).items()
+        ]
+        return np.concatenate(parts, axis=-1)
 
     def _patients_of(self, dataset: Dataset, settings: Settings) -> _Patients:
         if dataset.digest not in self._patients:
@@ -131,23 +141,25 @@ class Gains:
         if found := self._splits.get(key := (dataset.digest, repr(alone))):
             return found
         task, test = self.planner.task(settings), held_out(dataset, alone, False)
-        parts, outputs, trained = held_out_rows(dataset, alone, False), [], []
+        parts, outputs, training = held_out_rows(dataset, alone, False), [], []
         for (site, _), rows in zip(parts, site_slices(test).values(), strict=True):
             features, labels = site_training_rows(site, dataset.schema, alone, False)
-            trained.append(len(labels) > 0)
+            training.append((features, labels, np.full(len(labels), site.number)))
             if not len(labels):  # Its outputs only keep the shape; its losses are set aside.
                 features, labels = test.features[rows], test.labels[rows]
             outputs.append(task.train_alone(features, labels)(test.features[rows]))
-        losses = task.row_losses(np.concatenate(outputs, axis=-1), test.labels)
-        sizes = np.diff(test.bounds)
+        losses, sizes = task.row_losses(np.concatenate(outputs, axis=-1), test.labels), np.diff(test.bounds)
+        trained = [len(labels) > 0 for _, labels, _ in training]
+        features, labels, owners = map(np.concatenate, zip(*training, strict=True))
         first_rows = self._patients_of(dataset, settings).first_rows
         split = _Split(
             test,
             np.concatenate([first_rows[site.number] + rows for site, rows in parts]),
             np.repeat([site.number for site, _ in parts], sizes),
             np.where(np.repeat(trained, sizes), losses, np.nan),
+            (features, labels, owners),
         )
-        self._cached_bytes += test.features.nbytes
+        self._cached_bytes += test.features.nbytes + features.nbytes
         if self._cached_bytes < MOST_CACHED_BYTES:
             self._splits[key] = split
         return split
@@ -156,7 +168,7 @@ class Gains:
 def _summaries(
     dataset: Dataset, patients: _Patients, rows: Integers, losses: Doubles, splits: int
 ) -> list[Row]:
-    """`losses` holds those alone and those joined, for each time that one of `rows` was tested."""
+    """`losses` holds those alone, joined and adjusted, each time that one of `rows` was tested."""
     owners, count = patients.of_row[rows], len(patients.site)
     tested = np.flatnonzero(times := np.bincount(owners, minlength=count))
     means = np.array([np.bincount(owners, each, count)[tested] for each in losses]) / times[tested]
@@ -166,12 +178,13 @@ def _summaries(
     only_the_total = splits == 1 and is_small(people).any()
     bands = dict(_bands(sites, patients.sizes, people))
 
-    def summary(scope: str, members: Integers, band: str | None, withheld: Any) -> Row:
+    def summary(scope: str, members: Integers, band: _Band | None, withheld: Any) -> Row:
         own = means[:, spans(firsts[members], firsts[members + 1])[0]]
         return {
             "scope": scope,
             "site": dataset.sites[members[0]].name if scope == "site" else None,
-            "band": band,
+            "band_from": band and band[0],
+            "band_to": band and band[1],
             "sites": len(members),
             "size": int(patients.sizes[members].sum()),
             **_paired(own),
@@ -187,18 +200,19 @@ def _summaries(
 
 
 def _paired(losses: Doubles) -> Row:
-    """The mean gain, and its 95% interval by Student's t over the patients."""
-    alone, joined = losses
-    gains, half = alone - joined, np.nan
-    if len(gains) > 1:
-        half = stdtrit(len(gains) - 1, 0.975) * gains.std(ddof=1) / len(gains) ** 0.5
-    gain = gains.mean()
-    means = {"loss_alone": alone.mean(), "loss_joined": joined.mean(), "gain": gain}
-    return {"patients": len(gains), **means, "low": gain - half, "high": gain + half}
+    """The mean gains, and their 95% intervals by Student's t over the patients."""
+    count, (alone, joined, adjusted) = losses.shape[1], losses.mean(axis=1)
+    halves = np.full(2, np.nan)
+    if count > 1:
+        halves = stdtrit(count - 1, 0.975) * (losses[0] - losses[1:]).std(1, ddof=1) / count**0.5
+    row = {"patients": count, "loss_alone": alone, "loss_joined": joined}
+    for prefix, gain, half in zip(("", "adjusted_"), alone - [joined, adjusted], halves, strict=True):
+        row |= {f"{prefix}gain": gain, f"{prefix}low": gain - half, f"{prefix}high": gain + half}
+    return row
 
 
-def _bands(sites: Integers, sizes: Integers, people: Integers) -> Iterator[tuple[str, Integers]]:
-    """The name and the sites of each band of sizes, from the smallest."""
+def _bands(sites: Integers, sizes: Integers, people: Integers) -> Iterator[tuple[_Band, Integers]]:
+    """Each band of sizes with its sites, from the smallest."""
     present = people.sum(axis=1) > 0
 
     def enough(members: Integers) -> bool:
@@ -210,6 +224,5 @@ def _bands(sites: Integers, sizes: Integers, people: Integers) -> Iterator[tuple
         if len(rest) and not (enough(members) and enough(rest)):
             continue
         first = steps[steps >= start].min()
-        end = BAND_EDGES[step]
-        yield (f"{BAND_EDGES[first - 1]:,} to {end - 1:,}" if first else f"under {end:,}"), members
+        yield (int(BAND_EDGES[first - 1]) if first else 1, int(BAND_EDGES[step]) - 1), members
         start = step + 1

@@ -1,7 +1,7 @@
 """What `run`, `sweep` and `load` return."""
 
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,6 +33,10 @@ class Results(Tables):
         if name not in self.study_tables:
             self.study_tables[name] = self._origin.study_table(name)
         return self.study_tables[name]
+
+    def as_stored(self) -> "Results":
+        """The same results, without the tables that would first have to be made from the rows."""
+        return replace(self, study_tables=dict(self.study_tables), _origin=Origin())
 
     @cached_property
     def summary(self) -> pd.DataFrame:

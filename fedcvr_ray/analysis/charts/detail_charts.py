@@ -37,7 +37,7 @@ _CURVES = {
     "precision_recall": ("Precision-recall", "Recall", "Precision"),
     "calibration": ("Calibration", "Predicted risk", "Observed share"),
 }
-_DIAGONAL = Style("#BBBBBB", DASHES[2])
+DIAGONAL = Style("#BBBBBB", DASHES[2])
 WIDE_RISKS = 20
 """Risks that differ by this factor get logarithmic axes, on which the low ones can be read."""
 _UNIT_SCALE = Axis("", ticks=(0, 0.5, 1), limits=(0, 1))
@@ -68,9 +68,9 @@ def curves(evidence: Evidence, standing: Standing) -> Iterator[Chart]:
                 xs, ys = ([row[name] for row in rows] for name in "xy")
                 series.append(Series(cell.name, replace(styles[cell], marker=marker), xs, ys))
         if series:
-            scale, ends = _risk_scale(series) if curve == "calibration" else (_UNIT_SCALE, (0, 1))
+            scale, ends = risk_scale(series) if curve == "calibration" else (_UNIT_SCALE, (0, 1))
             if curve != "precision_recall":
-                series.insert(0, Series("", _DIAGONAL, ends, ends))
+                series.insert(0, Series("", DIAGONAL, ends, ends))
             panels.append(Panel(title, replace(scale, label=x), replace(scale, label=y), series))
     if panels:
         caption = "The final models on the test rows, averaged over replicates"
@@ -86,7 +86,7 @@ def curves(evidence: Evidence, standing: Standing) -> Iterator[Chart]:
         yield Chart("curves", caption, panels, columns=2)
 
 
-def _risk_scale(series: list[Series]) -> tuple[Axis, tuple[float, float]]:
+def risk_scale(series: list[Series]) -> tuple[Axis, tuple[float, float]]:
     """One scale for predicted and observed risks, and its ends, which lie just beyond them."""
     risks = np.concatenate([np.ravel([each.x, each.y]) for each in series])
     low, high = float(risks.min()), min(1.0, 1.1 * float(risks.max())) or 1.0
@@ -107,6 +107,12 @@ def importance(evidence: Evidence, cell: CellResults) -> Iterator[Chart]:
         f"Permutation importance for {cell.label}: the fall in a site's AUC when one feature is "
         "shuffled among its test rows. Darker is larger."
     )
+    all_sites = evidence.tables.sites.site.nunique()
+    if len(features) > MOST_FEATURES or all_sites > len(sites):
+        caption += (
+            f" Shown: {min(len(features), MOST_FEATURES)} of {counted(len(features), 'input')}, at "
+            f"the {len(sites)} largest of {counted(all_sites, 'site')}."
+        )
     if len(features) > MOST_FEATURES or len(sites) == MOST_SITES or len(evidence.cells) > 1:
         caption += " tables/importance.csv holds more features, sites and configurations."
     features = features[:MOST_FEATURES]
@@ -148,7 +154,7 @@ def divisions(evidence: Evidence) -> dict[str, list[Row]]:
     """Each way in which the study divides the rows, with one run's rows of `partition`."""
     frame = evidence.tables.partition
     examples: dict[str, str] = {}
-    for cell in evidence.federated:
+    for cell in evidence.full_size:
         division = {name: cell.typical.get(name) for name in _DIVISION}
         data = {name: cell.value(name) for name in ("sites", "heterogeneity")}
         if cell.ok and cell.typical["holdout"] is not None:

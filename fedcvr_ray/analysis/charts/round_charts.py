@@ -17,7 +17,7 @@ MOST_POINTS = 200
 
 def convergence(evidence: Evidence) -> Iterator[Chart]:
     facets = arrange(
-        evidence, [cell for cell in evidence.federated if _has(evidence, cell, evidence.metric)]
+        evidence, [cell for cell in evidence.full_size if _has(evidence, cell, evidence.metric)]
     )
     panels = [
         Panel(

@@ -10,7 +10,7 @@ import numpy as np
 from fedcvr_ray.analysis.charts.chart import GREY, Axis, Chart, Heat, Panel, Series, Style
 from fedcvr_ray.analysis.charts.facets import Facets, arrange, references, spread_out, style_of
 from fedcvr_ray.analysis.evidence.cells import CellResults, distinct, grouped
-from fedcvr_ray.analysis.evidence.study import Evidence
+from fedcvr_ray.analysis.evidence.study import SIZES, Evidence
 from fedcvr_ray.analysis.wording import METRIC_NAMES, capital, plain, rounded_up, score, symbol
 
 MOST_OTHER_AXES = 3
@@ -21,7 +21,7 @@ Position = Callable[[CellResults], Any]
 
 
 def sweep_charts(evidence: Evidence) -> list[Chart]:
-    cells = [cell for cell in evidence.federated if evidence.mean(cell) is not None]
+    cells = [cell for cell in evidence.full_size if evidence.mean(cell) is not None]
     found = list(_against_axes(evidence, cells))
     drawn = {cell for _, facets in found for facet in facets.shown for cell in facet.cells}
     charts = [chart for chart, _ in found]
@@ -62,7 +62,8 @@ def _against_axes(evidence: Evidence, cells: list[CellResults]) -> Iterator[tupl
         if covered := [cell for cell in cells if math.isfinite(cell.worst(column) or math.inf)]:
             yield from _against(evidence, covered, "noise", "epsilon", label, _spent(column))
             break
-    others = [name for name in evidence.factors if name in evidence.axes and name != "clients"]
+    others = [name for name in evidence.factors if name in evidence.axes]
+    others = [name for name in others if name not in ("clients", *SIZES)]
     for name in sorted(others, key=lambda name: name not in evidence.numeric_axes)[
         :MOST_OTHER_AXES
     ]:

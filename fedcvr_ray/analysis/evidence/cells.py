@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from fedcvr_ray.analysis.evidence.inference import Estimate, Row, estimate
+from fedcvr_ray.results.disclosure import trains_on_a_draw
 from fedcvr_ray.settings import is_baseline
 
 Item = TypeVar("Item")
@@ -44,6 +45,8 @@ class CellResults:
         self.arm: str = self.asked["arm"] or ""
         self.strategy: str = self.typical["strategy"]
         self.is_baseline = is_baseline(self.strategy)
+        self.is_drawn = trains_on_a_draw(self.typical)
+        """Whether it trains on only some of the sites or rows."""
         self.factors: Row = {}
         """Where it competes. None marks a factor that cannot matter to it."""
         self.variant = ""
@@ -78,7 +81,7 @@ class CellResults:
     def test(self) -> str:
         held = distinct(run.get("holdout") for run in self.runs)
         if len(held) > 1:
-            return "each site held out"
+            return f"each {self.typical.get('holdout_by') or 'site'} held out"
         return f"{held[0]} held out" if held else "all sites train"
 
     @property

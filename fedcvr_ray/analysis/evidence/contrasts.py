@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fedcvr_ray.analysis.evidence.cells import CellResults, by_factors, grouped, matching
 from fedcvr_ray.analysis.evidence.inference import Estimate, paired_test
-from fedcvr_ray.analysis.evidence.study import Evidence
+from fedcvr_ray.analysis.evidence.study import SIZES, Evidence
 from fedcvr_ray.measures import LOWER_IS_BETTER
 
 POOLED = ("pooled-logistic", "pooled", "pooled-boosting")
@@ -43,10 +43,10 @@ def against_no_privacy(evidence: Evidence) -> list[Contrast]:
     factors = [name for name in evidence.factors if name != "noise"]
     pairs = []
     for cell, found in grouped(matching(noised, quiet, factors), lambda pair: pair[0]).items():
-        others = [other for _, other in found]
+        others = [other for _, other in found if _same(cell, other, SIZES)]
         references = [
             *(other for other in others if other.name == cell.name),
-            *(other for other in others if _trains_alike(cell, other)),
+            *(other for other in others if _same(cell, other, _TRAINING)),
             *(other for strategy in POOLED for other in others if other.strategy == strategy),
         ]
         pairs += [(cell, reference) for reference in references[:1]]
@@ -64,7 +64,7 @@ def against_fewest_clients(evidence: Evidence) -> list[Contrast]:
 
 def against_baseline(evidence: Evidence, strategy: str, metrics: Sequence[str]) -> list[Contrast]:
     baselines = [cell for cell in evidence.baselines if cell.strategy == strategy]
-    found = grouped(matching(evidence.federated, baselines, evidence.factors), lambda pair: pair[0])
+    found = grouped(matching(evidence.full_size, baselines, evidence.factors), lambda pair: pair[0])
     # Where several arms hold this baseline, the one with the same scaling is the fair one.
     pairs = [
         max(own, key=lambda pair: len({cell.typical["preprocessing"] for cell in pair}) == 1)
@@ -73,8 +73,8 @@ def against_baseline(evidence: Evidence, strategy: str, metrics: Sequence[str]) 
     return _contrasts(pairs, metrics)
 
 
-def _trains_alike(a: CellResults, b: CellResults) -> bool:
-    return all(a.typical.get(name) == b.typical.get(name) for name in _TRAINING)
+def _same(a: CellResults, b: CellResults, settings: Sequence[str]) -> bool:
+    return all(a.typical.get(name) == b.typical.get(name) for name in settings)
 
 
 def _contrasts(pairs: Sequence[Pair], metrics: Sequence[str]) -> list[Contrast]:

@@ -25,10 +25,12 @@ from fedcvr_ray.analysis.evidence.trajectories import (
 from fedcvr_ray.analysis.wording import levels, strategy_name
 from fedcvr_ray.results.assembly import records
 from fedcvr_ray.results.tables import Tables
-from fedcvr_ray.settings import NOISE_SETTINGS
+from fedcvr_ray.settings import NOISE_SETTINGS, Settings
 
 PART = " / "
 """In an arm's name, this separates the whole from one of its parts."""
+SIZES = ("site_count", "row_share")
+"""The settings that make a federation smaller."""
 
 
 class Evidence:
@@ -67,12 +69,33 @@ class Evidence:
     def mean(self, cell: CellResults) -> float | None:
         return cell.estimate(self.metric).mean
 
+    @cached_property
+    def full_size(self) -> list[CellResults]:
+        """The federations of all sites and rows. In a study that has none, all federations."""
+        return [cell for cell in self.federated if not cell.is_drawn] or self.federated
+
+    @cached_property
+    def margin(self) -> float:
+        return min(distinct(run.get("margin") for run in self.runs), default=Settings.margin)
+
+    def short_label(self, cell: CellResults, without: Sequence[str] = ()) -> str:
+        """Its label, less whatever goes without saying: all sites, all rows, the usual test."""
+        usual = {name for name in SIZES if cell.typical.get(name) in (None, getattr(Settings, name))}
+        usual |= {"test"} if cell.typical["holdout"] is None else set()
+        same = [other for other in self.cells if other.name == cell.name]
+        telling = {
+            name: cell.value(name)
+            for name in self.factors
+            if name not in (*usual, *without) and len({each.value(name) for each in same}) > 1
+        }
+        return ", ".join(filter(None, [cell.name, levels(telling)]))
+
     @property
     def numeric_axes(self) -> list[str]:
         return [
             name
             for name in self.factors
-            if name in self.axes
+            if name in self.axes and name not in SIZES
             and not any(isinstance(cell.value(name), str | bool) for cell in self.cells)
         ]
 
@@ -188,10 +211,11 @@ class Evidence:
                 | {"test": cell.test, "rows": cell.rows}
             )
         for same in grouped(self.baselines, lambda cell: cell.name).values():
-            # A baseline has no clients, so one that ran once is the reference at every count.
-            if "clients" in swept and len({cell.asked["clients"] for cell in same}) == 1:
-                for cell in same:
-                    cell.factors["clients"] = None
+            # A baseline that ran at one count or size is the reference at every other.
+            for name in {"clients", *SIZES} & {*swept}:
+                if len({cell.asked[name] for cell in same}) == 1:
+                    for cell in same:
+                        cell.factors[name] = None
         varying = [
             name
             for name in ("noise", *swept, *data, "test", "rows")

@@ -38,7 +38,7 @@ def privacy_statement(tables: Tables) -> list[str]:
 
 
 def headline(evidence: Evidence, settings: list[Standing]) -> list[str]:
-    """The answers to the study's main questions, a paragraph each. The terminal prints them too."""
+    """The answers to the study's main questions, a paragraph each, with their intervals."""
     paragraphs = [
         questions.leak(evidence),
         questions.privacy_cost(evidence),

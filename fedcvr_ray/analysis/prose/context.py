@@ -36,7 +36,7 @@ def by_guarantee(evidence: Evidence) -> list[str]:
     """The leading metric, by strength of guarantee."""
     metric = METRIC_NAMES[evidence.metric]
     cells = [
-        cell for cell in evidence.federated or evidence.cells if evidence.mean(cell) is not None
+        cell for cell in evidence.full_size or evidence.cells if evidence.mean(cell) is not None
     ]
     if not cells:
         shareable = "" if evidence.info.public_data else " that rests on enough people to share"
@@ -87,7 +87,7 @@ def within_sites_and_calibration(evidence: Evidence) -> list[str]:
     """Pooled AUC can be high for a model that knows only the site, or that halves every risk."""
 
     def ranges(metrics: Sequence[str]) -> str:
-        cells = evidence.federated or evidence.cells
+        cells = evidence.full_size or evidence.cells
         means = {name: distinct(cell.estimate(name).mean for cell in cells) for name in metrics}
         return "; ".join(
             f"{METRIC_NAMES[name]} {scores(found, name)}" for name, found in means.items() if found

@@ -3,6 +3,8 @@
 import math
 
 from fedcvr_ray.analysis.evidence.cells import CellResults, grouped
+from fedcvr_ray.analysis.evidence.inference import Row
+from fedcvr_ray.privacy.accounting import gaussian_epsilon
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.wording import (
     budget,
@@ -42,6 +44,41 @@ def withheld_rounds(evidence: Evidence) -> list[str]:
     ]
 
 
+def together(runs: list[Row]) -> tuple[float, float]:
+    """The patient ε and δ of publishing all these runs' weights.
+
+    Gaussian runs compose exactly. The ε and δ of any others are added, which is a looser bound.
+    """
+    gaussian = [run for run in runs if run.get("privacy_mu")]
+    others = [run for run in runs if not run.get("privacy_mu")]
+    epsilon, delta = (math.fsum(run[name] for run in others) for name in ("epsilon_patient", "delta"))
+    if gaussian:
+        shared = max(run["delta"] for run in gaussian)
+        epsilon += gaussian_epsilon(math.hypot(*(run["privacy_mu"] for run in gaussian)), shared)
+        delta += shared
+    return epsilon, delta
+
+
+def all_together(evidence: Evidence) -> list[str]:
+    runs = {run["run_id"]: run for run in evidence.runs if run["status"] != "failed"}.values()
+    private = [run for run in runs if holds(run["epsilon_patient"])]
+    if len(private) < 2:
+        return []
+
+    def cost(some: list[Row]) -> str:
+        epsilon, delta = together(some)
+        return f"patient ε = {budget(epsilon)} at δ = {format_delta(min(delta, 1))}"
+
+    text = f"Publishing the weights of all {len(private):,} private runs would cost {cost(private)}"
+    strong = [run for run in private if run["epsilon_patient"] <= WEAK_EPSILON]
+    if 1 < len(strong) < len(private):
+        text += f", and those of the {len(strong):,} whose ε is at most {WEAK_EPSILON}, {cost(strong)}"
+    text += ". This takes every patient to have trained in every run."
+    if len(private) < len(runs):
+        text += " The study's other runs promise a patient nothing."
+    return [text]
+
+
 def privacy_paragraphs(evidence: Evidence) -> list[str]:
     runs = [run for run in evidence.runs if run["status"] != "failed"]
     covered = [run for run in runs if holds(run["epsilon"])]
@@ -68,7 +105,7 @@ def privacy_paragraphs(evidence: Evidence) -> list[str]:
                 "secret. The secure aggregation protocol itself is not simulated."
             )
         paragraphs.append(text)
-    paragraphs += withheld_rounds(evidence)
+    paragraphs += withheld_rounds(evidence) + all_together(evidence)
     if not covered:
         paragraphs.append("No run has a privacy guarantee (ε = ∞).")
     elif uncovered := sum(not (holds(run["epsilon"]) or run["privacy_note"]) for run in runs):

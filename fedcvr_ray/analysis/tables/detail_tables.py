@@ -32,7 +32,7 @@ def sites(evidence: Evidence) -> list[ReportTable]:
     shown = (*CALIBRATION, "f1", "precision", "recall", "accuracy")
     metrics = [group_mean("AUC", "auc"), *(group_mean(metric_header(m), m) for m in shown)]
     columns = [*WHO, words("Site", "site"), *_COUNTS, *metrics]
-    found, note = _groups(evidence, evidence.tables.sites, ["site"])
+    found, note = shown_groups(evidence, evidence.tables.sites, ["site"])
     if len({row["site"] for row in found}) > MANY_SITES:
         found.sort(key=lambda row: (-row["rows"], row["site"]))
     rows = grouped(found, lambda row: row["_cell"].typical["holdout"] is not None)
@@ -44,7 +44,7 @@ def sites(evidence: Evidence) -> list[ReportTable]:
 
 
 def subgroups(evidence: Evidence) -> ReportTable:
-    rows, note = _groups(evidence, evidence.tables.subgroups, ["attribute", "group"])
+    rows, note = shown_groups(evidence, evidence.tables.subgroups, ["attribute", "group"])
     for same in grouped(rows, lambda row: (row["cell"], row["attribute"])).values():
         for metric in ("recall", "auc"):
             top = max((row[metric] for row in same if row[metric] is not None), default=None)
@@ -58,6 +58,7 @@ def subgroups(evidence: Evidence) -> ReportTable:
         number("Recall gap", "recall_gap"),
         group_mean("AUC", "auc"),
         number("AUC gap", "auc_gap"),
+        *(group_mean(metric_header(metric), metric) for metric in CALIBRATION),
     ]
     note += " A gap is the distance from the best group of the same attribute."
     return ReportTable("subgroups", "Sex and age", note, rows, columns)
@@ -197,7 +198,7 @@ def unfinished(evidence: Evidence) -> ReportTable:
     return ReportTable("unfinished", "Diverged and failed runs", note, rows, columns)
 
 
-def _groups(evidence: Evidence, frame: pd.DataFrame, keys: list[str]) -> tuple[list[Row], str]:
+def shown_groups(evidence: Evidence, frame: pd.DataFrame, keys: list[str]) -> tuple[list[Row], str]:
     """The rows of the sites or subgroups that have something to show, and a note on them."""
     rows = [row for row in _rows(evidence, frame, keys) if row["rows"] != 0]
     shown = [row for row in rows if evidence.info.public_data or not withholds_mean(row)]
