@@ -5,6 +5,8 @@ from typing import Literal, get_args
 
 FEWEST_PEOPLE = 5
 """What is shared shows no count, code or figure that rests on fewer people than this."""
+MANY_SITES = 20
+"""Of more sites than this, a report or a card shows the largest, or a distribution."""
 
 LabelKind = Literal["binary", "classes", "number", "survival"]
 

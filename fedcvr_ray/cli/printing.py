@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fedcvr_ray.analysis.evidence.findings import Findings
 from fedcvr_ray.analysis.evidence.standings import standings
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.prose.board import plain_answers
@@ -87,7 +88,7 @@ def print_outcome(outcome: Outcome, out: Path, options: Options) -> None:
         *tuning(evidence),
     ]
     print(_wrapped(" ".join(notes)))
-    for answer in plain_answers(evidence, standings(evidence)):
+    for answer in plain_answers(Findings(evidence), standings(evidence)):
         print(_wrapped(f"{answer.question} {answer.verdict}", "- ", "  "))
     for line in _errors(runs):
         print(line)

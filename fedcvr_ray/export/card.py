@@ -9,7 +9,7 @@ import numpy as np
 from fedcvr_ray.arrays import Table
 from fedcvr_ray.export.equation import Term
 from fedcvr_ray.export.plain_torch import PLAIN_TORCH
-from fedcvr_ray.measures import ALL_FIGURES, CALIBRATION, EQUATION_NOTE
+from fedcvr_ray.measures import ALL_FIGURES, CALIBRATION, EQUATION_NOTE, MANY_SITES
 from fedcvr_ray.privacy.statement import methods_paragraph
 from fedcvr_ray.results.disclosure import RULE, shareable_record
 from fedcvr_ray.results.markdown import markdown_table, markdown_text
@@ -19,7 +19,6 @@ from fedcvr_ray.version import __version__
 
 _LEFT_OUT = ("seed", "split_seed", *NOISE_SETTINGS, "delta", "threshold")
 """The seeds would help to repeat the split, and the others are stated elsewhere on the card."""
-MOST_SITES = 20
 _GROUP_COLUMNS = (
     "site", "attribute", "group", "rows", "positives", "auc", "recall", "precision", "brier",
     "c_index", "r2", "mse", *CALIBRATION,
@@ -55,7 +54,7 @@ def model_card(
         f"Run {record.run_id}, exported by fedcvr-ray {__version__}. {_outputs(row)}",
         "## Data",
         markdown_text(
-            f"Sites: {', '.join(sites) if len(sites) <= MOST_SITES else f'{len(sites):,}'}. {_sizes(row)}"
+            f"Sites: {', '.join(sites) if len(sites) <= MANY_SITES else f'{len(sites):,}'}. {_sizes(row)}"
             f"Label: {label}. Features: {', '.join(features)}."
         ),
         *map(markdown_text, credits),
@@ -143,9 +142,9 @@ def _groups(table: Table) -> str:
     if not table or not (shown := table["rows"] > 0).any():
         return ""
     note, count = "", int(shown.sum())
-    if count > MOST_SITES:
-        shown = np.argsort(-np.nan_to_num(table["rows"]), kind="stable")[:MOST_SITES]
-        note = f"\n\nThese are the {MOST_SITES} largest of {count:,}."
+    if count > MANY_SITES:
+        shown = np.argsort(-np.nan_to_num(table["rows"]), kind="stable")[:MANY_SITES]
+        note = f"\n\nThese are the {MANY_SITES} largest of {count:,}."
     columns = {
         name: table[name][shown].astype(int)
         if name in ("rows", "positives")

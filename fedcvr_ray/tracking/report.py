@@ -13,9 +13,10 @@ import pandas as pd
 import wandb
 import wandb_workspaces.reports.v1 as wr
 
+from fedcvr_ray.analysis.evidence.findings import Findings
+from fedcvr_ray.analysis.evidence.standings import standings
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.prose.answer import opening_answer, privacy_statement
-from fedcvr_ray.analysis.evidence.standings import standings
 from fedcvr_ray.analysis.prose.board import plain_answers
 from fedcvr_ray.analysis.statistics import summary
 from fedcvr_ray.analysis.wording import budget, plain, score_and_spread
@@ -89,7 +90,10 @@ def _blocks(tables: Tables, entity: str, project: str, wandb_ids: Mapping[str, s
     ]
     # The project may hold other studies, and runs that this one no longer asks for.
     selected = {"name": {"$in": [wandb_ids[run_id] for run_id in runs["run_id"]]}}
-    answers = [" ".join(answer).strip() for answer in plain_answers(evidence, standings(evidence))]
+    answers = [
+        " ".join(answer).strip()
+        for answer in plain_answers(Findings(evidence), standings(evidence))
+    ]
     page: list[Any] = [wr.H1("Answer"), *map(wr.P, [*answers, *opening_answer(tables)])]
     page += [wr.H1("Summary"), wr.MarkdownBlock(_summary_table(tables, metrics))]
     for title, panels, groups in sections:

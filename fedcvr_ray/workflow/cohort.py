@@ -41,7 +41,9 @@ def describe_cohort(dataset: Dataset, task: Task) -> list[Row]:
         elif not gaps.all():
             rows.append(_moments(whole, name, column))
         rows += whole.counts("gaps", gaps, name)
-        rows += [row for row in by_site.counts("gaps", gaps, name) if row["count"]]
+        for row, size in zip(by_site.counts("gaps", gaps, name), np.diff(bounds), strict=True):
+            if row["count"]:
+                rows.append(row | {"level": "all" * (row["count"] == size and not row["withheld"])})
     return rows
 
 

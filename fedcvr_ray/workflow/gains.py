@@ -90,7 +90,9 @@ class Gains:
             joined, adjusted = task.row_losses(outputs, split.test.labels), np.nan * split.alone
             if isinstance(task, Binary) and not settings.finetune_epochs:
                 features, labels, sites = split.training
-                fitted = self.planner.final_model(settings).logits(record.weights[None], features)[0]
+                fitted = self.planner.final_model(settings).logits(record.weights[None], features)[
+                    0
+                ]
                 shifts = intercept_shifts(fitted, labels, sites, len(dataset.sites))
                 adjusted = task.row_losses(outputs + shifts[split.sites], split.test.labels)
             members = np.array([is_drawn(site, run.settings) for site in dataset.sites])
@@ -148,7 +150,10 @@ class Gains:
             if not len(labels):  # Its outputs only keep the shape; its losses are set aside.
                 features, labels = test.features[rows], test.labels[rows]
             outputs.append(task.train_alone(features, labels)(test.features[rows]))
-        losses, sizes = task.row_losses(np.concatenate(outputs, axis=-1), test.labels), np.diff(test.bounds)
+        losses, sizes = (
+            task.row_losses(np.concatenate(outputs, axis=-1), test.labels),
+            np.diff(test.bounds),
+        )
         trained = [len(labels) > 0 for _, labels, _ in training]
         features, labels, owners = map(np.concatenate, zip(*training, strict=True))
         first_rows = self._patients_of(dataset, settings).first_rows
@@ -206,7 +211,9 @@ def _paired(losses: Doubles) -> Row:
     if count > 1:
         halves = stdtrit(count - 1, 0.975) * (losses[0] - losses[1:]).std(1, ddof=1) / count**0.5
     row = {"patients": count, "loss_alone": alone, "loss_joined": joined}
-    for prefix, gain, half in zip(("", "adjusted_"), alone - [joined, adjusted], halves, strict=True):
+    for prefix, gain, half in zip(
+        ("", "adjusted_"), alone - [joined, adjusted], halves, strict=True
+    ):
         row |= {f"{prefix}gain": gain, f"{prefix}low": gain - half, f"{prefix}high": gain + half}
     return row
 

@@ -23,13 +23,11 @@ from fedcvr_ray.analysis.evidence.findings import Findings
 from fedcvr_ray.analysis.evidence.inference import Row
 from fedcvr_ray.analysis.evidence.travel import Interval, Summary
 from fedcvr_ray.analysis.wording import counted, plain
-from fedcvr_ray.measures import LOWER_IS_BETTER
+from fedcvr_ray.measures import LOWER_IS_BETTER, MANY_SITES
 from fedcvr_ray.results.disclosure import withholds_mean
 from fedcvr_ray.settings import score_column
 
 MOST_LINES = 6
-MOST_NAMED = 20
-"""Of more sites than this, a figure shows the distribution and not the names."""
 MOST_IN_A_FOREST = 25
 FEWEST_TEST_ROWS = 10
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
@@ -82,7 +80,7 @@ def gain_by_site(findings: Findings) -> Iterator[Chart]:
     size, mean, low, high = _columns(rows, "size", "gain", "low", "high")
     axis = Axis(f"Fall in {joining.total['loss']}")
     caption = f"Each site's gain from joining, for {findings.evidence.short_label(joining.cell)}."
-    if len(rows) <= MOST_NAMED:
+    if len(rows) <= MANY_SITES:
         names = Axis("", categories=tuple(row["site"] for row in rows))
         points = Series("", _style(0, None), mean, np.arange(len(rows)), x_range=(low, high))
         panel = Panel("", axis, names, [_upright(0, len(rows)), points])
@@ -168,7 +166,9 @@ def usable(findings: Findings) -> Iterator[Chart]:
         "Higher is better."
     )
     if not evidence.info.public_data:
-        caption += " A cut that would single out under five people is moved to the nearest safe one."
+        caption += (
+            " A cut that would single out under five people is moved to the nearest safe one."
+        )
     yield Chart("usable", caption, panels, columns=2)
 
 
@@ -211,14 +211,24 @@ def forest(findings: Findings) -> Iterator[Chart]:
 def by_site(findings: Findings) -> Iterator[Chart]:
     """With few sites, their table says it all."""
     evidence, cell = findings.evidence, findings.cell
-    every = [row for _, row in evidence.details(evidence.tables.sites, ["site"], [cell] if cell else [])]
+    every = [
+        row for _, row in evidence.details(evidence.tables.sites, ["site"], [cell] if cell else [])
+    ]
     rows = [row for row in every if evidence.info.public_data or not withholds_mean(row)]
     rows = [row for row in rows if row["rows"] >= FEWEST_TEST_ROWS]
-    if cell is None or len(every) <= MOST_NAMED or not rows:
+    if cell is None or len(every) <= MANY_SITES or not rows:
         return
     x, dots = Axis("Test rows", log=True), Style(_COLOURS[0], None, ".")
     panels = [
-        Panel("", x, Axis(label), [Series("", Style(GREY, DASHES[2]), None, level), Series("", dots, *_columns(rows, "rows", name))])
+        Panel(
+            "",
+            x,
+            Axis(label),
+            [
+                Series("", Style(GREY, DASHES[2]), None, level),
+                Series("", dots, *_columns(rows, "rows", name)),
+            ],
+        )
         for name, label, level in (
             ("auc", "AUC", cell.estimate("within_auc").mean),
             ("observed_expected", "Observed/expected", 1),

@@ -25,7 +25,11 @@ def featured(evidence: Evidence, among: list[CellResults] | None = None) -> Cell
     def preference(cell: CellResults) -> tuple[float, ...]:
         epsilon = cell.worst("epsilon_patient") or math.inf
         strength = float(f"{epsilon:.2g}") if epsilon <= WEAK_EPSILON else math.inf
-        unusual = (cell.typical["holdout"] is not None, cell.is_drawn, cell.rows == "synthetic clients")
+        unusual = (
+            cell.typical["holdout"] is not None,
+            cell.is_drawn,
+            cell.rows == "synthetic clients",
+        )
         return (not cell.complete, *unusual, strength, is_noised(cell))
 
     by_preference = grouped(cells, preference)

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from scipy.special import stdtr, stdtrit
@@ -35,6 +35,10 @@ class Estimate:
     high: float | None = None
     runs: int = 0
     """The number of runs in which the metric is defined."""
+
+    def negated(self) -> "Estimate":
+        mean, low, high = (end and -end for end in (self.mean, self.high, self.low))
+        return replace(self, mean=mean, low=low, high=high)
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,9 @@ class Evidence:
 
     def short_label(self, cell: CellResults, without: Sequence[str] = ()) -> str:
         """Its label, less whatever goes without saying: all sites, all rows, the usual test."""
-        usual = {name for name in SIZES if cell.typical.get(name) in (None, getattr(Settings, name))}
+        usual = {
+            name for name in SIZES if cell.typical.get(name) in (None, getattr(Settings, name))
+        }
         usual |= {"test"} if cell.typical["holdout"] is None else set()
         same = [other for other in self.cells if other.name == cell.name]
         telling = {
@@ -95,7 +97,8 @@ class Evidence:
         return [
             name
             for name in self.factors
-            if name in self.axes and name not in SIZES
+            if name in self.axes
+            and name not in SIZES
             and not any(isinstance(cell.value(name), str | bool) for cell in self.cells)
         ]
 

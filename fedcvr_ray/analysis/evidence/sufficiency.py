@@ -44,7 +44,9 @@ def _ladder(evidence: Evidence, axis: str, cells: list[CellResults]) -> Ladder:
     pooled = _pooled(evidence, cells[0])
     losses = [_loss(cell, pooled, evidence.metric) if pooled else Estimate() for cell in cells]
     within = takewhile(
-        lambda pair: pair[0].complete and pair[1].high is not None and pair[1].high <= evidence.margin,
+        lambda pair: (
+            pair[0].complete and pair[1].high is not None and pair[1].high <= evidence.margin
+        ),
         zip(cells, losses, strict=True),
     )
     label = evidence.short_label(cells[0], without=[axis])

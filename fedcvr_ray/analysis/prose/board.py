@@ -123,7 +123,10 @@ def _joining(findings: Findings) -> Iterator[Answer]:
         return
     evidence, total = findings.evidence, joining.total
     ends = [joining.bands[0], joining.bands[-1]] if len(joining.bands) > 1 else []
-    changes = [f"{_change(row)} at the {end}" for row, end in zip(ends, ("smallest", "largest"), strict=False)]
+    changes = [
+        f"{_change(row)} at the {end}"
+        for row, end in zip(ends, ("smallest", "largest"), strict=False)
+    ]
     grounds = [
         f"Against training alone, the error of prediction ({total['loss']}) is "
         f"{listed([*changes, f'{_change(total)} over all patients'])}."
@@ -164,7 +167,9 @@ def _who_gains(joining: Joining, prefix: str = "") -> str:
     """Neighbouring bands with the same outcome are named together."""
     runs = [
         (found, list(rows))
-        for found, rows in groupby(joining.bands or [joining.total], lambda row: outcome(row, prefix))
+        for found, rows in groupby(
+            joining.bands or [joining.total], lambda row: outcome(row, prefix)
+        )
     ]
     if len(runs) == 1:
         who = "hospitals of every size" if len(joining.bands) > 1 else "the hospitals as a whole"
@@ -179,7 +184,9 @@ def _who_gains(joining: Joining, prefix: str = "") -> str:
     for found in (each for each in ("gain", "lose", "cannot tell") if each in by_outcome):
         names = listed(by_outcome[found], joiner="or")
         who = f"those with {names}" if parts else f"hospitals with {names} patients"
-        parts.append(f"for {who}, the data cannot tell" if found == "cannot tell" else f"{who} {found}")
+        parts.append(
+            f"for {who}, the data cannot tell" if found == "cannot tell" else f"{who} {found}"
+        )
     return "; ".join(parts)
 
 
@@ -191,10 +198,14 @@ def _how_many(findings: Findings) -> Iterator[Answer]:
             ladders, key=lambda each: (findings.cell not in each.cells, each.cells[0].is_drawn)
         )
         if first.pooled is None or not first.can_tell:
-            need = "several seeds" if first.pooled else "the baseline pooled-logistic on all the data"
+            need = (
+                "several seeds" if first.pooled else "the baseline pooled-logistic on all the data"
+            )
             yield Answer(question, "The study cannot tell.", f"It needs {need}.")
             continue
-        goal = f"within {plain(evidence.margin)} of the pooled model's {METRIC_NAMES[evidence.metric]}"
+        goal = (
+            f"within {plain(evidence.margin)} of the pooled model's {METRIC_NAMES[evidence.metric]}"
+        )
         if first.sufficient:
             verdict = f"{capital(_needed(first))}: the smallest federation tried that is {goal}."
         else:
@@ -269,7 +280,9 @@ def _net_benefit(curve: list[Row]) -> list[str]:
     """The longest stretch of thresholds at which the model beats both simple policies."""
     if not curve:
         return []
-    stretches = groupby(curve, lambda row: row["net_benefit"] >= max(row["treat_all"], 0) + WORTH_HAVING)
+    stretches = groupby(
+        curve, lambda row: row["net_benefit"] >= max(row["treat_all"], 0) + WORTH_HAVING
+    )
     useful = max((list(rows) for better, rows in stretches if better), key=len, default=None)
     if useful is None:
         return ["At no threshold is acting on it better than treating everyone or no one."]
@@ -298,9 +311,7 @@ def _travel(findings: Findings) -> Iterator[Answer]:
         return "hospital" if unit == "site" else unit
 
     auc, ratio = finest.auc, finest.observed_expected.new
-    verdict = (
-        f"At a new {place(finest.unit)}, expect an AUC from {auc.new.low:.2f} to {auc.new.high:.2f}."
-    )
+    verdict = f"At a new {place(finest.unit)}, expect an AUC from {auc.new.low:.2f} to {auc.new.high:.2f}."
     grounds = [
         f"For every 100 events that the model predicts there, expect {100 * ratio.low:.0f} to "
         f"{100 * ratio.high:.0f}. These are 95% prediction intervals, from the {len(finest.places):,} "
@@ -345,7 +356,10 @@ def _more_clients(evidence: Evidence) -> Iterator[Answer]:
     counts = [cell.value("clients") for each in contrasts for cell in (each.reference, each.cell)]
     step = f"from {plain(min(counts))} to {level('clients', max(counts))}"
     clear = grouped((c for c in contrasts if c.significant), lambda each: each.gain > 0)
-    effects = [f"{'helps' if helps else 'harms'}{_in_settings(own, contrasts)}" for helps, own in clear.items()]
+    effects = [
+        f"{'helps' if helps else 'harms'}{_in_settings(own, contrasts)}"
+        for helps, own in clear.items()
+    ]
     verdict = f"Going {step} {listed(effects)}." if clear else f"Not clearly, {step}."
     if all(each.change.n < 2 for each in contrasts):
         verdict = "One replicate cannot tell."

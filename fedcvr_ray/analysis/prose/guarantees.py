@@ -3,8 +3,8 @@
 import math
 
 from fedcvr_ray.analysis.evidence.cells import CellResults, grouped
+from fedcvr_ray.analysis.evidence.featured import WEAK_EPSILON
 from fedcvr_ray.analysis.evidence.inference import Row
-from fedcvr_ray.privacy.accounting import gaussian_epsilon
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.wording import (
     budget,
@@ -14,11 +14,9 @@ from fedcvr_ray.analysis.wording import (
     listed,
     span,
 )
+from fedcvr_ray.privacy.accounting import gaussian_epsilon
 from fedcvr_ray.results.disclosure import is_benchmark
 from fedcvr_ray.rounding import format_delta
-
-WEAK_EPSILON = 10
-"""An ε above this bounds an attacker's odds by over 20,000 to 1, which promises little."""
 
 
 def holds(epsilon: float | None) -> bool:
@@ -51,7 +49,9 @@ def together(runs: list[Row]) -> tuple[float, float]:
     """
     gaussian = [run for run in runs if run.get("privacy_mu")]
     others = [run for run in runs if not run.get("privacy_mu")]
-    epsilon, delta = (math.fsum(run[name] for run in others) for name in ("epsilon_patient", "delta"))
+    epsilon, delta = (
+        math.fsum(run[name] for run in others) for name in ("epsilon_patient", "delta")
+    )
     if gaussian:
         shared = max(run["delta"] for run in gaussian)
         epsilon += gaussian_epsilon(math.hypot(*(run["privacy_mu"] for run in gaussian)), shared)
@@ -72,7 +72,9 @@ def all_together(evidence: Evidence) -> list[str]:
     text = f"Publishing the weights of all {len(private):,} private runs would cost {cost(private)}"
     strong = [run for run in private if run["epsilon_patient"] <= WEAK_EPSILON]
     if 1 < len(strong) < len(private):
-        text += f", and those of the {len(strong):,} whose ε is at most {WEAK_EPSILON}, {cost(strong)}"
+        text += (
+            f", and those of the {len(strong):,} whose ε is at most {WEAK_EPSILON}, {cost(strong)}"
+        )
     text += ". This takes every patient to have trained in every run."
     if len(private) < len(runs):
         text += " The study's other runs promise a patient nothing."

@@ -34,7 +34,21 @@ def methods_paragraphs(evidence: Evidence) -> list[str]:
             f"over {'; or over '.join(units)}. A difference is beyond noise when its "
             "Bonferroni-corrected p is below 0.05."
         )
-    return paragraphs
+    return paragraphs + _draws_and_folds(evidence)
+
+
+def _draws_and_folds(evidence: Evidence) -> list[str]:
+    sentences = []
+    if any(cell.is_drawn for cell in evidence.cells):
+        sentences.append(
+            "Smaller federations trained on sites, or on a share of each site's training patients, "
+            "drawn anew in each replicate. All were tested on the test rows of every site."
+        )
+    if groups := distinct(run.get("holdout_by") for run in evidence.runs):
+        sentences.append(
+            f"Sites were held out in groups, by {listed(groups)}, and tested on all their rows."
+        )
+    return [" ".join(sentences)] * bool(sentences)
 
 
 def _training(cells: list[CellResults], opening: str) -> str:

@@ -30,16 +30,20 @@ _OVER_PATIENTS = (
 )
 
 
-def _gain_table(findings: Findings, name: str, title: str, rows: list[Row], *first: Column) -> ReportTable:
+def _gain_table(
+    findings: Findings, name: str, title: str, rows: list[Row], *first: Column
+) -> ReportTable:
     def four(header: str, key: str, sign: str = "") -> Column:
         return number(header, key, lambda value: fixed(value, 4, sign))
 
     def ends(prefix: str) -> Column:
         return Column(
             "95% interval",
-            lambda row: MISSING
-            if row[f"{prefix}low"] is None
-            else f"{fixed(row[f'{prefix}low'], 4)} to {fixed(row[f'{prefix}high'], 4)}",
+            lambda row: (
+                MISSING
+                if row[f"{prefix}low"] is None
+                else f"{fixed(row[f'{prefix}low'], 4)} to {fixed(row[f'{prefix}high'], 4)}"
+            ),
         )
 
     loss = capital(rows[0]["loss"]) if rows else ""
@@ -63,8 +67,16 @@ def _gain_table(findings: Findings, name: str, title: str, rows: list[Row], *fir
 def gains(findings: Findings) -> ReportTable:
     """The featured configuration comes first. Smaller federations have only their total."""
     evidence, rows = findings.evidence, []
-    for joining in sorted(findings.joinings.values(), key=lambda each: (each is not findings.joining, each.cell.is_drawn)):
-        bands = joining.bands if len(joining.bands) > 1 and (joining.cell in evidence.full_size or joining.cell.is_baseline) else []
+    for joining in sorted(
+        findings.joinings.values(),
+        key=lambda each: (each is not findings.joining, each.cell.is_drawn),
+    ):
+        bands = (
+            joining.bands
+            if len(joining.bands) > 1
+            and (joining.cell in evidence.full_size or joining.cell.is_baseline)
+            else []
+        )
         rows += [about(evidence, joining.cell) | row for row in (*bands, joining.total)]
 
     def band(row: Row) -> str:
@@ -78,7 +90,9 @@ def site_gains(findings: Findings) -> ReportTable:
     joining, evidence = findings.joining, findings.evidence
     rows = [about(evidence, joining.cell) | row for row in joining.sites] if joining else []
     rows.sort(key=lambda row: -row["size"])
-    return _gain_table(findings, "site_gains", "Each site's gain", rows, *WHO, words("Site", "site"))
+    return _gain_table(
+        findings, "site_gains", "Each site's gain", rows, *WHO, words("Site", "site")
+    )
 
 
 def how_many(findings: Findings) -> ReportTable:
@@ -113,7 +127,9 @@ def net_benefit(evidence: Evidence) -> ReportTable:
     if len(frame):
         frame = frame[["run_id", "threshold", "net_benefit", "treat_all"]]
     starts = {cell: about(evidence, cell) for cell in evidence.cells}
-    rows = [starts[cell] | row for cell, row in evidence.details(frame, ["threshold"], evidence.cells)]
+    rows = [
+        starts[cell] | row for cell, row in evidence.details(frame, ["threshold"], evidence.cells)
+    ]
     columns = [
         *WHO,
         number("Threshold", "threshold", percent),
@@ -137,7 +153,9 @@ def travel(findings: Findings) -> ReportTable:
         *WHO,
         words("For each", "unit"),
         Column("Estimates", lambda row: f"{row['estimates']:,} of {row['of']:,}"),
-        Column("Measure", lambda row: "AUC" if row["metric"] == "auc" else "Observed/expected", False),
+        Column(
+            "Measure", lambda row: "AUC" if row["metric"] == "auc" else "Observed/expected", False
+        ),
         Column("Mean", lambda row: score(row["mean"], row["metric"])),
         interval("low", "high"),
         Column("95% prediction interval", interval("new_low", "new_high").text),
@@ -159,7 +177,9 @@ def site_spread(evidence: Evidence, by_site: ReportTable) -> ReportTable:
         for name in names:
             known = [each[name] for each in own if each.get(name) is not None]
             quantiles = np.quantile(known, [0.1, 0.5, 0.9]).tolist() if known else [None] * 3
-            row |= dict(zip((f"{name}_p10", f"{name}_median", f"{name}_p90"), quantiles, strict=True))
+            row |= dict(
+                zip((f"{name}_p10", f"{name}_median", f"{name}_p90"), quantiles, strict=True)
+            )
         rows.append(row)
 
     def spread(name: str) -> Column:

@@ -18,12 +18,10 @@ from fedcvr_ray.analysis.tables.columns import (
 )
 from fedcvr_ray.analysis.tables.table_files import Column, ReportTable
 from fedcvr_ray.analysis.wording import capital, fixed, listed, plain, rough, without_paths
-from fedcvr_ray.measures import CALIBRATION
+from fedcvr_ray.measures import CALIBRATION, MANY_SITES
 from fedcvr_ray.results.assembly import records
 from fedcvr_ray.results.disclosure import RULE, withholds_mean
 
-MANY_SITES = 20
-"""Of more sites than this, the largest are listed first, and only they have their importances."""
 _COUNTS = [count("Test rows", "rows"), count("Positives", "positives")]
 _MEANS = f"Figures and counts are means over replicates. {SOME_RUNS}"
 
@@ -32,7 +30,7 @@ def sites(evidence: Evidence) -> list[ReportTable]:
     shown = (*CALIBRATION, "f1", "precision", "recall", "accuracy")
     metrics = [group_mean("AUC", "auc"), *(group_mean(metric_header(m), m) for m in shown)]
     columns = [*WHO, words("Site", "site"), *_COUNTS, *metrics]
-    found, note = shown_groups(evidence, evidence.tables.sites, ["site"])
+    found, note = _groups(evidence, evidence.tables.sites, ["site"])
     if len({row["site"] for row in found}) > MANY_SITES:
         found.sort(key=lambda row: (-row["rows"], row["site"]))
     rows = grouped(found, lambda row: row["_cell"].typical["holdout"] is not None)
@@ -44,7 +42,7 @@ def sites(evidence: Evidence) -> list[ReportTable]:
 
 
 def subgroups(evidence: Evidence) -> ReportTable:
-    rows, note = shown_groups(evidence, evidence.tables.subgroups, ["attribute", "group"])
+    rows, note = _groups(evidence, evidence.tables.subgroups, ["attribute", "group"])
     for same in grouped(rows, lambda row: (row["cell"], row["attribute"])).values():
         for metric in ("recall", "auc"):
             top = max((row[metric] for row in same if row[metric] is not None), default=None)
@@ -198,7 +196,7 @@ def unfinished(evidence: Evidence) -> ReportTable:
     return ReportTable("unfinished", "Diverged and failed runs", note, rows, columns)
 
 
-def shown_groups(evidence: Evidence, frame: pd.DataFrame, keys: list[str]) -> tuple[list[Row], str]:
+def _groups(evidence: Evidence, frame: pd.DataFrame, keys: list[str]) -> tuple[list[Row], str]:
     """The rows of the sites or subgroups that have something to show, and a note on them."""
     rows = [row for row in _rows(evidence, frame, keys) if row["rows"] != 0]
     shown = [row for row in rows if evidence.info.public_data or not withholds_mean(row)]

@@ -37,21 +37,25 @@ def cohort(findings: Findings) -> ReportTable:
         overall = [row for row in own if row["site"] is None]
         total = next(row["count"] for row in overall if row["kind"] == "rows")
         gaps = {row["variable"]: row["count"] for row in overall if row["kind"] == "gaps"}
-        at_sites, seen = _site_gaps(own), set()
+        at_sites = grouped(
+            (r for r in own if r["kind"] == "gaps" and r["site"]), lambda r: r["variable"]
+        )
+        seen = set()
         for row in overall:
             name, kind = row["variable"], row["kind"]
             if kind == "gaps" and name in seen:
                 continue
-            figures = {key: None if kind == "gaps" else row[key] for key in ("count", "mean", "std")}
+            figures = {
+                key: None if kind == "gaps" else row[key] for key in ("count", "mean", "std")
+            }
             counts = kind in ("outcome", "code") and row["count"] is not None and total
             about_gaps = {"gaps": None, "sites_with_gaps": None, "sites_without_values": None}
             if kind != "outcome" and name and name not in seen:
-                shares = [each[name] for each in at_sites.values() if name in each]
-                known = [share for share in shares if share is not None]
+                sites = at_sites.get(name, [])
                 about_gaps = {
                     "gaps": gaps[name],
-                    "sites_with_gaps": len(shares),
-                    "sites_without_values": sum(share == 1 for share in known),
+                    "sites_with_gaps": len(sites),
+                    "sites_without_values": sum(site["level"] == "all" for site in sites),
                 }
                 seen.add(name)
             rows.append(
@@ -101,7 +105,9 @@ def _site_gaps(rows: list[Row]) -> dict[str, dict[str, float | None]]:
 
 def cohort_by_site(findings: Findings) -> ReportTable:
     rows = []
-    names = distinct(row["variable"] for row in findings.cohort if row["kind"] == "gaps" and row["site"])
+    names = distinct(
+        row["variable"] for row in findings.cohort if row["kind"] == "gaps" and row["site"]
+    )
     for data, own in grouped(findings.cohort, lambda row: row["data"]).items():
         shares = _site_gaps(own)
         rows += [
@@ -127,7 +133,10 @@ def site_sizes(findings: Findings) -> list[str]:
     if len(rows) < 4 or len(distinct(row["data"] for row in rows)) > 1:
         return []
     counts = [row["count"] or 0 for row in rows]
-    low, middle, high, most = (rough(q) if q >= 5 or findings.evidence.info.public_data else "under 5" for q in np.quantile(counts, [0.25, 0.5, 0.75, 1], method="nearest"))
+    low, middle, high, most = (
+        rough(q) if q >= 5 or findings.evidence.info.public_data else "under 5"
+        for q in np.quantile(counts, [0.25, 0.5, 0.75, 1], method="nearest")
+    )
     return [
         f"The median of the {len(rows):,} sites has {middle} patients, the middle half have {low} "
         f"to {high}, and the largest has {most}."
@@ -139,7 +148,10 @@ def equations(findings: Findings) -> tuple[ReportTable, ReportTable]:
     evidence = findings.evidence
     by_cell = grouped(records(evidence.tables.coefficients), lambda row: row["cell"])
     tables = {
-        cell: [about(evidence, cell) | {k: v for k, v in row.items() if k != "withheld"} for row in by_cell[cell.asked["cell"]]]
+        cell: [
+            about(evidence, cell) | {k: v for k, v in row.items() if k != "withheld"}
+            for row in by_cell[cell.asked["cell"]]
+        ]
         for cell in evidence.cells
         if cell.asked["cell"] in by_cell
     }
@@ -148,7 +160,14 @@ def equations(findings: Findings) -> tuple[ReportTable, ReportTable]:
         words("Compared", "against"),
         number("Coefficient", "coefficient", lambda value: _figures(value, 6)),
         number("Odds ratio", "odds_ratio", _figures),
-        Column("95% interval", lambda row: MISSING if row["low"] is None else f"{_figures(row['low'])} to {_figures(row['high'])}"),
+        Column(
+            "95% interval",
+            lambda row: (
+                MISSING
+                if row["low"] is None
+                else f"{_figures(row['low'])} to {_figures(row['high'])}"
+            ),
+        ),
         number("A gap counts as", "gap_value", _figures),
     ]
     cell = findings.cell if findings.cell in tables else next(iter(tables), None)
@@ -159,5 +178,7 @@ def equations(findings: Findings) -> tuple[ReportTable, ReportTable]:
     every = [row for own in tables.values() for row in own] if len(tables) > 1 else []
     return (
         ReportTable("equation", "Odds ratios and the equation", note, rows, columns),
-        ReportTable("equations", "Every configuration's equation", EQUATION_NOTE, every, [*WHO, *columns]),
+        ReportTable(
+            "equations", "Every configuration's equation", EQUATION_NOTE, every, [*WHO, *columns]
+        ),
     )
