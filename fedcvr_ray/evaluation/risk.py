@@ -5,7 +5,7 @@ import numpy as np
 from fedcvr_ray.arrays import Doubles, Floats
 
 
-def risks(logits: Floats) -> Doubles:
+def risks(logits: Floats | Doubles) -> Doubles:
     """The logistic function, in double precision."""
     odds_against = np.negative(logits, dtype=np.float64)
     with np.errstate(over="ignore"):

@@ -47,6 +47,7 @@ def model_card(
     flags = " --site NAME" * scaled_by_site
     flags += "" if is_built_in_model(row["model"]) else " --model file.py:Name"
     settings = [name for name in DECLARED if name not in _LEFT_OUT and row.get(name) is not None]
+    named = ", ".join(sites) if len(sites) <= MANY_SITES else f"{len(sites):,}"
     parts = [
         f"# Model card: {markdown_text(row['model'])}, trained by {markdown_text(row['strategy'])}",
         "**Not for clinical use.** This model comes from a simulation, for research on federated "
@@ -54,8 +55,7 @@ def model_card(
         f"Run {record.run_id}, exported by fedcvr-ray {__version__}. {_outputs(row)}",
         "## Data",
         markdown_text(
-            f"Sites: {', '.join(sites) if len(sites) <= MANY_SITES else f'{len(sites):,}'}. {_sizes(row)}"
-            f"Label: {label}. Features: {', '.join(features)}."
+            f"Sites: {named}. {_sizes(row)}Label: {label}. Features: {', '.join(features)}."
         ),
         *map(markdown_text, credits),
         "## Results on held-out rows",
@@ -139,9 +139,9 @@ def _pairs(values: dict[str, Any], kind: str) -> str:
 
 def _groups(table: Table) -> str:
     """A row for each site or subgroup that has held-out rows to show."""
-    if not table or not (shown := table["rows"] > 0).any():
+    if not table or not len(shown := np.flatnonzero(table["rows"] > 0)):
         return ""
-    note, count = "", int(shown.sum())
+    note, count = "", len(shown)
     if count > MANY_SITES:
         shown = np.argsort(-np.nan_to_num(table["rows"]), kind="stable")[:MANY_SITES]
         note = f"\n\nThese are the {MANY_SITES} largest of {count:,}."

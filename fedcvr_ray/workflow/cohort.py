@@ -24,6 +24,7 @@ def describe_cohort(dataset: Dataset, task: Task) -> list[Row]:
     known = [site.patients for site in sites if site.patients is not None]
     patients = np.concatenate(known) if known else None
     bounds = np.cumsum([0, *(len(site.labels) for site in sites)])
+    sizes = np.diff(bounds).tolist()
     whole = _Groups([None], bounds[[0, -1]], patients)
     by_site = _Groups([site.name for site in sites], bounds, patients)
 
@@ -41,7 +42,7 @@ def describe_cohort(dataset: Dataset, task: Task) -> list[Row]:
         elif not gaps.all():
             rows.append(_moments(whole, name, column))
         rows += whole.counts("gaps", gaps, name)
-        for row, size in zip(by_site.counts("gaps", gaps, name), np.diff(bounds), strict=True):
+        for row, size in zip(by_site.counts("gaps", gaps, name), sizes, strict=True):
             if row["count"]:
                 rows.append(row | {"level": "all" * (row["count"] == size and not row["withheld"])})
     return rows

@@ -14,7 +14,7 @@ from fedcvr_ray.measures import LOWER_IS_BETTER
 
 @dataclass(frozen=True)
 class Ladder:
-    """Federations that differ only in `site_count`, or only in `row_share`. The largest is first."""
+    """Federations that differ only in `site_count`, or only in `row_share`, the largest first."""
 
     axis: str
     label: str

@@ -306,16 +306,13 @@ def _travel(findings: Findings) -> Iterator[Answer]:
     if not findings.travel:
         return
     folds, finest = findings.travel[0], findings.travel[-1]
-
-    def place(unit: str) -> str:
-        return "hospital" if unit == "site" else unit
-
     auc, ratio = finest.auc, finest.observed_expected.new
-    verdict = f"At a new {place(finest.unit)}, expect an AUC from {auc.new.low:.2f} to {auc.new.high:.2f}."
+    place = "hospital" if finest.unit == "site" else finest.unit
+    verdict = f"At a new {place}, expect an AUC from {auc.new.low:.2f} to {auc.new.high:.2f}."
     grounds = [
         f"For every 100 events that the model predicts there, expect {100 * ratio.low:.0f} to "
-        f"{100 * ratio.high:.0f}. These are 95% prediction intervals, from the {len(finest.places):,} "
-        f"of {finest.total:,} that are large enough to judge."
+        f"{100 * ratio.high:.0f}. These are 95% prediction intervals, from the "
+        f"{len(finest.places):,} of {finest.total:,} that are large enough to judge."
     ]
     if folds is not finest:
         new = folds.auc.new

@@ -24,9 +24,9 @@ from fedcvr_ray.results.disclosure import ROUNDED_TO
 
 _OVER_PATIENTS = (
     "A gain is the loss of the site's own regularised linear model less that of the shared model. "
-    "Each patient's difference is averaged over the splits that tested them, and intervals are over "
-    "patients. “Shifted” is the gain once each site has moved the shared intercept to fit its own "
-    "training rows."
+    "Each patient's difference is averaged over the splits that tested them, and intervals are "
+    "over patients. “Shifted” is the gain once each site has moved the shared intercept to fit its "
+    "own training rows."
 )
 
 
@@ -162,8 +162,9 @@ def travel(findings: Findings) -> ReportTable:
         number("τ²", "tau2"),
     ]
     note = (
-        "Random effects (Paule and Mandel) on the logit of the AUC, with DeLong's errors, and on the "
-        "log of observed/expected; τ² is on those scales. An estimate needs five patients of each class."
+        "Random effects (Paule and Mandel) on the logit of the AUC, with DeLong's errors, and on "
+        "the log of observed/expected; τ² is on those scales. An estimate needs five patients of "
+        "each class."
     )
     return ReportTable("travel", "Summary of the held-out sites", note, rows, columns)
 

@@ -49,7 +49,7 @@ def cohort(findings: Findings) -> ReportTable:
                 key: None if kind == "gaps" else row[key] for key in ("count", "mean", "std")
             }
             counts = kind in ("outcome", "code") and row["count"] is not None and total
-            about_gaps = {"gaps": None, "sites_with_gaps": None, "sites_without_values": None}
+            about_gaps: Row = dict.fromkeys(["gaps", "sites_with_gaps", "sites_without_values"])
             if kind != "outcome" and name and name not in seen:
                 sites = at_sites.get(name, [])
                 about_gaps = {
