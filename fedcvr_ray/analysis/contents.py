@@ -41,8 +41,7 @@ def sections(evidence: Evidence) -> list[Section]:
     summaries = result_tables.summaries(evidence)
     divisions = detail_charts.divisions(evidence)
     # Figures of single models show the first of the settings where the most can be compared.
-    whole = [each for each in settings if not each.ranked[0].is_drawn] or settings
-    focus = max(whole, key=lambda standing: sum(bool(cell.ok) for cell in standing.ranked))
+    focus = max(settings, key=lambda standing: sum(bool(cell.ok) for cell in standing.ranked))
     findings, sweeps = Findings(evidence), sweep_charts(evidence)
     opening = [
         *board_charts.gain(findings),

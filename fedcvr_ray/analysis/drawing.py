@@ -90,7 +90,8 @@ def _figure(chart: Chart) -> Figure:
     # Estimate a panel's size, from the room that the labels on its left need.
     names = [name for axes in figure.axes for name in _ticks(axes.yaxis).values()]
     gutter = 16 + max(map(_width, names), default=0)
-    width = (WIDTH - gutter * (1 if shared else columns)) / columns - 6
+    same_names = bool(panels[0].y.categories) and len({panel.y for panel in panels}) == 1
+    width = (WIDTH - gutter * (1 if shared or same_names else columns)) / columns - 6
     height = min(0.45 * width + 42, 140, 350 / rows)
     if panels[0].y.categories:
         height = len(panels[0].y.categories) * (max(map(_height, names)) + 3)
@@ -102,6 +103,7 @@ def _figure(chart: Chart) -> Figure:
         else:
             axes.set_xlabel(_wrapped(panel.x.label, width + 4, 2))
             axes.set_ylabel(_wrapped(panel.y.label, height + 20, 1))
+            axes.tick_params(labelleft=not (same_names and at % columns))
     if shared:
         figure.supxlabel(_wrapped(panels[0].x.label, WIDTH - 6, 1))
     if shared and panels[0].y.label:

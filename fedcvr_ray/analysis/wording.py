@@ -156,7 +156,12 @@ def level(name: str, value: Any) -> str:
 
 
 def levels(values: Mapping[str, Any]) -> str:
-    return ", ".join(level(name, value) for name, value in values.items() if value is not None)
+    unsaid = {"row_share": 1} | ({"test": "all sites train"} if values.get("site_count") else {})
+    return ", ".join(
+        level(name, value)
+        for name, value in values.items()
+        if value is not None and (name, value) not in unsaid.items()
+    )
 
 
 def without_paths(message: str) -> str:

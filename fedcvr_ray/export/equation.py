@@ -54,7 +54,8 @@ def equation(trained: TrainedModel, weights: Floats) -> list[Term]:
             intercept += coefficient * sum(common)
         elif one.level in common or one.level not in feature.levels:
             with np.errstate(over="ignore"):
-                ratio, *ends = np.exp(coefficient + np.array([0, -Z, Z]) * error / feature.scale)
+                half = Z * error / feature.scale
+                ratio, *ends = np.exp(coefficient + np.array([0, -half, half])).tolist()
             low, high = (None, None) if np.isnan(error) else ends
             names = _names(one, feature, common)
             terms.append(Term(*names, coefficient, ratio, low, high, feature.centre))

@@ -190,7 +190,9 @@ def _study_table(frame: "pd.DataFrame", columns: tuple[str, ...]) -> "pd.DataFra
         return frame
     shared, withheld = frame[list(columns)].copy(), frame["withheld"]
     for name in {"size", "count"} & {*columns}:
-        shared[name] = np.floor(shared[name] / ROUNDED_TO + 0.5) * ROUNDED_TO
+        rounded = np.floor(shared[name] / ROUNDED_TO + 0.5) * ROUNDED_TO
+        # The rows without a label are in no split, and each run states their number.
+        shared[name] = np.where(frame.get("kind") == "excluded", shared[name], rounded)
     for name in {"mean", "std"} & {*columns}:  # More digits would give the exact count away.
         shared[name] = shared[name].map(lambda value: float(f"{value:.3g}"))
     if "level" in columns:  # Its row stays, lest it be read as zero. A rare code's name does not.

@@ -1,12 +1,15 @@
 import subprocess
 import sys
 
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fedcvr_ray.analysis.evidence.findings import Findings
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.prose.answer import opening_answer, privacy_statement
+from fedcvr_ray.analysis.prose.board import plain_answers
 from fedcvr_ray.analysis.wording import budget, without_paths
 
 TWO = ["fedavg", "fedcvr"]
@@ -168,3 +171,32 @@ def test_the_answer_needs_neither_matplotlib_nor_scipy_stats():
     code = "import sys, fedcvr_ray.analysis.prose.answer\n"
     code += "print({'matplotlib', 'scipy.stats'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize(
+    ("signs", "verdict"),
+    [
+        ("+++", "Hospitals of every size gain."),
+        ("++-", "Hospitals with under 50 patients gain; those with 50 or more lose."),
+        (
+            "?+?",
+            "Hospitals with 20 to 49 patients gain; for those with under 20 or 50 or more, the "
+            "data cannot tell.",
+        ),
+    ],
+)
+def test_the_answer_says_which_sizes_gain_lose_or_cannot_tell(made_up, signs, verdict):
+    def row(scope, sign, band=(None, None)):
+        gain = {"+": 0.02, "?": 0.005, "-": -0.02}[sign]
+        figures = {"gain": gain, "low": gain - 0.01, "high": gain + 0.01, "adjusted_gain": None}
+        about = {"cell": 0, "scope": scope, "loss": "Brier score", "loss_alone": 0.2}
+        return about | figures | {"band_from": band[0], "band_to": band[1]}
+
+    bands = zip(signs, [(1, 19), (20, 49), (50, 99)], strict=True)
+    tables = made_up(rounds=2)
+    tables.study_tables["gains"] = pd.DataFrame(
+        [row("all", "+"), *(row("band", *b) for b in bands)]
+    )
+    answers = plain_answers(Findings(Evidence(tables)), [])
+    [joining] = [each for each in answers if each.question == "Should a hospital join?"]
+    assert joining.verdict == verdict and "10% lower over all patients" in joining.grounds

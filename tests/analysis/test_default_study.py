@@ -12,7 +12,11 @@ import pytest
 from scipy import stats
 
 import fedcvr_ray
+from fedcvr_ray.analysis.evidence.findings import Findings
+from fedcvr_ray.analysis.evidence.standings import standings
+from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.prose.answer import opening_answer
+from fedcvr_ray.analysis.prose.board import plain_answers
 from fedcvr_ray.analysis.wording import budget
 from fedcvr_ray.cli.printing import print_outcome
 from fedcvr_ray.study.reading import DEFAULT_STUDY, study_from
@@ -153,11 +157,35 @@ def test_each_sentence_follows_from_the_runs(shortened):
     check(shortened)
 
 
-def test_the_terminal_prints_the_same_sentences_on_one_screen(shortened, capsys):
+def plain(tables):
+    evidence = Evidence(tables)
+    return plain_answers(Findings(evidence), standings(evidence))
+
+
+def test_the_plain_answers_follow_from_the_runs(shortened):
+    runs, verdicts = (
+        Runs(shortened.runs),
+        {each.question: each.verdict for each in plain(shortened)},
+    )
+    strongest = {key: cell for key, cell in runs.of("under secure").items() if key[1] == 1}
+    (*_, strategy, clients), best = max(strongest.items(), key=lambda item: item[1].auc.mean())
+    judged = f"{strategy} with secure aggregation, at patient ε = 1 ({clients} clients)."
+    assert verdicts["Which model is judged?"].lower() == judged
+    assert verdicts["Is the model usable?"].startswith(f"Its AUC is {text(best.auc.mean())}")
+    pooled = runs.baseline("pooled-logistic").auc
+    costs = span([(pooled - cell.auc).mean() for cell in runs.of("under secure").values()])
+    assert f"aggregation, it costs {costs} in AUC" in verdicts["What does privacy cost?"]
+    bands = shortened.gains.query("scope == 'band' and cell == @best.cell.iloc[0]")
+    assert (bands.high < 0).all()
+    assert verdicts["Should a hospital join?"] == "Hospitals of every size lose."
+
+
+def test_the_terminal_prints_the_verdicts_on_one_screen(shortened, capsys):
+    verdicts = [f"{each.question} {each.verdict}" for each in plain(shortened)]
     outcome = Outcome(shortened, made=88, reused=0, left_out=0, failed=0)
     print_outcome(outcome, Path("results/default"), Options())
     printed = capsys.readouterr().out
-    assert all(each in " ".join(printed.split()) for each in opening_answer(shortened)[:4])
+    assert all(each in " ".join(printed.split()) for each in verdicts)
     assert max(map(len, printed.splitlines())) <= 100 and len(printed.splitlines()) <= 46
 
 

@@ -17,9 +17,11 @@ EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 def test_a_study_runs_to_its_report(path, tmp_path):
     study = tomllib.loads(path.read_text("utf-8"))
     for level in (study, *study.get("arm", ())):
-        for name in ("clients", "epsilon_patient", "client_dropout", "alpha"):
+        for name in ("clients", "epsilon_patient", "client_dropout", "alpha", "site_count"):
             if isinstance(level.get(name), list):
                 level[name] = level[name][:2]
+        if "holdout_by" in level:
+            level["holdout"] = ["SWED", "NORW", "POLA"]
     tables = run_study(study_from(study, {"rounds": 2, "seed": 42}))
     assert set(tables.runs["status"]) == {"ok"}
     assert set(tables.runs["arm"]) == {arm["name"] for arm in study.get("arm", [{"name": ""}])}

@@ -65,8 +65,8 @@ def gain(findings: Findings) -> Iterator[Chart]:
     x = Axis("Patients at the hospital, up to the next band", categories=tuple(names))
     caption = (
         "The gain from joining, by the size of the hospital. Above zero, the shared model predicts "
-        f"better than the hospital's own. Bars are 95% intervals. The bands hold "
-        f"{', '.join(plain(row['sites']) for row in first.bands)} hospital(s)."
+        "better than the hospital's own. Bars are 95% intervals. Hospitals in each band: "
+        f"{'; '.join(plain(row['sites']) for row in first.bands)}."
     )
     if len(others) + 1 < len(cells):
         caption += f" Shown: {len(others) + 1} of {len(cells)} configurations; the tables hold all."
@@ -136,6 +136,7 @@ def usable(findings: Findings) -> Iterator[Chart]:
         label, style = evidence.short_label(each), _style(at, DASHES[at])
         points = evidence.details(evidence.curves, ["curve", "point"], [each])
         bins = [row for _, row in points if row["curve"] == "calibration" and row["y"] is not None]
+        bins.sort(key=lambda row: row["x"])
         calibration += [Series(label, style, *_columns(bins, "x", "y"))] * bool(bins)
         curve = _columns(decision_curve(evidence, each), "threshold", "net_benefit")
         decisions.append(Series(label, replace(style, marker=""), *curve))
@@ -177,7 +178,7 @@ def forest(findings: Findings) -> Iterator[Chart]:
         return
     travel = findings.travel[0]
     shown = travel.places[:MOST_IN_A_FOREST]
-    names = (*(row["site"] for row in shown), "Mean", f"New {travel.unit}")
+    names = (*(row["site"] for row in shown), "Mean", "A new one")
 
     def panel(label: str, summary: Summary, reference: float) -> Panel:
         def bars(intervals: list[Interval], first: int, style: Style) -> Series:
@@ -199,7 +200,7 @@ def forest(findings: Findings) -> Iterator[Chart]:
     if len(shown) < travel.total:
         caption += (
             f" Shown: {len(shown)} of {travel.total:,}. The summary covers the "
-            f"{len(travel.places):,} that have at least five patients of each class."
+            f"{len(travel.places):,} that are large enough to judge."
         )
     panels = [
         panel("AUC", travel.auc, travel.auc.mean.value),

@@ -57,10 +57,13 @@ def ranked(cells: list[CellResults], metric: str) -> list[CellResults]:
 
 
 def standings(evidence: Evidence) -> list[Standing]:
-    """Baselines are references, and compete only in a study of nothing else."""
+    """Baselines are references, and compete only in a study of nothing else.
+
+    Smaller federations answer another question, so they do not compete beside whole ones.
+    """
     fields = [
         (levels(setting), grouped(cells, lambda cell: cell.run_ids))
-        for setting, cells in by_setting(evidence.federated or evidence.cells, evidence.factors)
+        for setting, cells in by_setting(evidence.full_size or evidence.cells, evidence.factors)
     ]
     # The leader is picked after the fact, so every pair that could have been tested counts.
     family = len({frozenset(pair) for _, field in fields for pair in combinations(field, 2)})

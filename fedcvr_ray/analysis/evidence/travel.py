@@ -16,6 +16,8 @@ from fedcvr_ray.measures import FEWEST_PEOPLE
 
 FEWEST_ESTIMATES = 3
 """A prediction interval has two degrees of freedom fewer than this."""
+FEWEST_EXPECTED = 10
+"""Of the rarer class, in a place of its size at the overall prevalence."""
 _Z = float(ndtri(1 - ALPHA / 2))
 
 
@@ -84,10 +86,10 @@ def travels(evidence: Evidence, cell: CellResults) -> list[Travel]:
         for fold, runs in by_fold.items()
     ]
     group = cell.typical.get("holdout_by")
-    found = [_travel(cell, group or "site", folds)]
+    found = [summarise(cell, group or "site", folds)]
     if group:
         sites = evidence.details(evidence.tables.sites, ["site"], [cell])
-        found.append(_travel(cell, "site", [row for _, row in sites]))
+        found.append(summarise(cell, "site", [row for _, row in sites]))
     return [each for each in found if each]
 
 
@@ -97,13 +99,19 @@ def _mean(runs: list[Row], column: str) -> float | None:
     return None if None in values else sum(values) / len(values)
 
 
-def _travel(cell: CellResults, unit: str, places: list[Row]) -> Travel | None:
-    """With very few patients of a class, or a perfect AUC, there is no error to weight by."""
+def summarise(cell: CellResults, unit: str, places: list[Row]) -> Travel | None:
+    """With very few patients of a class, or a perfect AUC, there is no error to weight by.
+
+    To leave out only those would favour the small places that chanced to have enough. So a place
+    must also be large enough that few of its size are left out.
+    """
+    known = [row for row in places if row.get("auc_error") and 0 < row["auc"] < 1]
+    prevalence = sum(row["positives"] for row in known) / (sum(row["rows"] for row in known) or 1)
     usable = [
         row
-        for row in places
-        if row.get("auc_error") and 0 < row["auc"] < 1
+        for row in known
         if min(row["positives"], row["rows"] - row["positives"]) >= FEWEST_PEOPLE
+        and min(prevalence, 1 - prevalence) * row["rows"] >= FEWEST_EXPECTED
     ]
     if len(usable) < FEWEST_ESTIMATES:
         return None

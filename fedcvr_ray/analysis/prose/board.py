@@ -3,6 +3,8 @@
 Each has a verdict that can be read alone. A question that the study cannot answer is left out.
 """
 
+import math
+import re
 from collections.abc import Iterator, Sized
 from itertools import groupby
 from typing import NamedTuple
@@ -43,7 +45,7 @@ from fedcvr_ray.analysis.wording import (
     span,
     strategy_name,
 )
-from fedcvr_ray.measures import LOWER_IS_BETTER
+from fedcvr_ray.measures import CALIBRATION, LOWER_IS_BETTER
 from fedcvr_ray.results.disclosure import withholds_mean
 from fedcvr_ray.settings import score_column
 
@@ -76,7 +78,7 @@ def plain_answers(findings: Findings, settings: list[Standing]) -> list[Answer]:
         *_travel(findings),
         *_privacy_cost(evidence),
         *_more_clients(evidence),
-        *_best_method(evidence, [standing for standing in settings if standing.tests]),
+        *_best_method([standing for standing in settings if standing.tests]),
     ]
 
 
@@ -97,8 +99,10 @@ def _which_model(findings: Findings) -> Iterator[Answer]:
         verdict += f"at patient ε = {budget(patient)}" if holds(patient) else "with no patient ε"
     else:
         verdict += ", with no privacy guarantee"
-    if (label := evidence.short_label(cell, without=["noise"])) != strategy_name(cell.strategy):
-        verdict += f" ({label.removeprefix(strategy_name(cell.strategy) + ', ')})"
+    said = (strategy_name(cell.strategy), cell.typical["mechanism"])
+    parts = re.split(", |: ", evidence.short_label(cell, without=["noise"]))
+    if unsaid := [part for part in parts if part not in said]:
+        verdict += f" ({', '.join(unsaid)})"
     grounds = []
     patients = [row for row in findings.cohort if row["kind"] == "patients"]
     if len(totals := [row for row in patients if row["site"] is None]) == 1:
@@ -125,7 +129,7 @@ def _joining(findings: Findings) -> Iterator[Answer]:
     ends = [joining.bands[0], joining.bands[-1]] if len(joining.bands) > 1 else []
     changes = [
         f"{_change(row)} at the {end}"
-        for row, end in zip(ends, ("smallest", "largest"), strict=False)
+        for row, end in zip(ends, ("smallest hospitals", "largest"), strict=False)
     ]
     grounds = [
         f"Against training alone, the error of prediction ({total['loss']}) is "
@@ -134,6 +138,8 @@ def _joining(findings: Findings) -> Iterator[Answer]:
     if joining.cell is not findings.cell:
         grounds.insert(0, f"This is for {evidence.short_label(joining.cell)}.")
     rows = joining.bands or [total]
+    if any(outcome(row) == "lose" for row in rows):
+        grounds.append("A hospital can lose through noise, or by differing from the others.")
     if total["adjusted_gain"] is not None and any(
         outcome(row) != outcome(row, "adjusted_") for row in rows
     ):
@@ -146,11 +152,11 @@ def _joining(findings: Findings) -> Iterator[Answer]:
         for cell in evidence.full_size
         if cell in findings.joinings and cell is not joining.cell
     ]
-    if worse := sum(outcome(other.total) == "lose" for other in others):
-        grounds.append(
-            f"Joining does harm overall in {worse} of the study's "
-            f"{counted(len(others), 'other configuration')}."
-        )
+    if worse := [each.cell for each in others if outcome(each.total) == "lose"]:
+        count = "all" if len(worse) == len(others) else f"{len(worse)} of the"
+        which = f"{count} {len(others)} other configurations"
+        named = listed(f"“{evidence.short_label(cell)}”" for cell in worse)
+        grounds.append(f"Joining does harm overall with {named if len(worse) < 3 else which}.")
     if not joining.bands:
         grounds.append("With one split, the sizes are withheld; give several seeds to see them.")
     yield Answer("Should a hospital join?", f"{capital(_who_gains(joining))}.", " ".join(grounds))
@@ -198,34 +204,38 @@ def _how_many(findings: Findings) -> Iterator[Answer]:
             ladders, key=lambda each: (findings.cell not in each.cells, each.cells[0].is_drawn)
         )
         if first.pooled is None or not first.can_tell:
-            need = (
-                "several seeds" if first.pooled else "the baseline pooled-logistic on all the data"
-            )
-            yield Answer(question, "The study cannot tell.", f"It needs {need}.")
+            need = "several seeds" if first.pooled else "pooled-logistic on all sites and rows"
+            yield Answer(question, f"The study cannot tell without {need}.")
             continue
         goal = (
-            f"within {plain(evidence.margin)} of the pooled model's {METRIC_NAMES[evidence.metric]}"
+            f"within {plain(evidence.margin)} of the {_metric(evidence)} with all data pooled and "
+            f"no privacy ({score(evidence.mean(first.pooled))})"
         )
+        verdict = f"None of the sizes tried, up to {_size(first, 0)}, is surely {goal}."
         if first.sufficient:
-            verdict = f"{capital(_needed(first))}: the smallest federation tried that is {goal}."
-        else:
-            verdict = f"More than were tried: not even {_size(first, 0)} can be shown to be {goal}."
+            verdict = f"{capital(_needed(first))}: the smallest size tried that is {goal}."
         if findings.cell not in first.cells:
             verdict += f" That is for {first.label}."
+        by_need = grouped((each for each in others if each.can_tell), _needed)
         grounds = [
-            f"The pooled model has all rows in one place, with no privacy, and scores "
-            f"{score(evidence.mean(first.pooled))}."
-        ] * (axis == findings.ladders[0].axis)
-        grounds += [f"For {each.label}: {_needed(each)}." for each in others[:5] if each.can_tell]
-        grounds += [f"The table has {len(others) - 5} more."] * (len(others) > 5)
+            f"{capital(need)} for {listed((f'“{each.label}”' for each in own), 4)}."
+            for need, own in list(by_need.items())[:5]
+        ]
+        if first.sufficient and (rows := first.sufficient[-1].estimate("training_rows").mean):
+            grounds.insert(0, f"That is about {plain(float(f'{rows:.2g}'))} training rows.")
         yield Answer(question, verdict, " ".join(grounds))
 
 
 def _needed(ladder: Ladder) -> str:
     count = len(ladder.sufficient)
     if not count:
-        return "none of the sizes tried is enough"
-    return _size(ladder, count - 1) + ", or perhaps fewer" * (count == len(ladder.cells))
+        return "no size tried is enough"
+    return _size(ladder, count - 1) + " (or perhaps fewer)" * (count == len(ladder.cells))
+
+
+def _metric(evidence: Evidence) -> str:
+    """Here "pooled" is kept for the model of all rows in one place."""
+    return METRIC_NAMES[evidence.metric].removeprefix("pooled ")
 
 
 def _size(ladder: Ladder, at: int) -> str:
@@ -241,13 +251,17 @@ def _usable(findings: Findings) -> Iterator[Answer]:
     evidence, cell = findings.evidence, findings.cell
     if cell is None:
         return
-    verdict = f"Its {METRIC_NAMES[evidence.metric]} is {score(evidence.mean(cell))}"
+    verdict = f"Its {_metric(evidence)} is {score(evidence.mean(cell))}"
     grounds = ["An AUC of 0.5 is chance, and 1 is perfect."] * evidence.metric.endswith("auc")
     ratio, slope = (cell.estimate(name).mean for name in ("observed_expected", "calibration_slope"))
     if ratio is not None and slope is not None:
         faults = _miscalibration(ratio, "too high", "too low")
         faults += _miscalibration(slope, "too extreme", "too close together")
-        verdict += f", and its risks are {listed(faults or ['about right'])}"
+        ends = [(each.low or 0, each.high or math.inf) for each in map(cell.estimate, CALIBRATION)]
+        sure = not faults or any(not low <= 1 <= high for low, high in ends)
+        verdict += (
+            f", and its risks {'are' if sure else 'may be'} {listed(faults or ['about right'])}"
+        )
         grounds.append(f"For every 100 events that it predicts, {100 * ratio:.0f} happen.")
         grounds += _groups_at_fault(evidence, cell) if not faults else []
     grounds += _net_benefit(decision_curve(evidence, cell))
@@ -303,16 +317,24 @@ def _against(evidence: Evidence, cell: CellResults, other: CellResults) -> list[
 
 
 def _travel(findings: Findings) -> Iterator[Answer]:
+    question = "Will it work elsewhere?"
     if not findings.travel:
+        if any("auc_error" in run for run in findings.evidence.runs):
+            verdict = "The study cannot tell: under three of the held-out sites are large enough."
+            yield Answer(
+                question, verdict, "Hold out each site, or group small ones by holdout_by."
+            )
         return
     folds, finest = findings.travel[0], findings.travel[-1]
     auc, ratio = finest.auc, finest.observed_expected.new
     place = "hospital" if finest.unit == "site" else finest.unit
-    verdict = f"At a new {place}, expect an AUC from {auc.new.low:.2f} to {auc.new.high:.2f}."
+    verdict = (
+        f"At a new {place}, expect an AUC from {auc.new.low:.2f} to {auc.new.high:.2f}, and "
+        f"{100 * ratio.low:.0f} to {100 * ratio.high:.0f} events for every 100 predicted."
+    )
     grounds = [
-        f"For every 100 events that the model predicts there, expect {100 * ratio.low:.0f} to "
-        f"{100 * ratio.high:.0f}. These are 95% prediction intervals, from the "
-        f"{len(finest.places):,} of {finest.total:,} that are large enough to judge."
+        f"These are 95% prediction intervals, from the {len(finest.places):,} of {finest.total:,} "
+        "that are large enough to judge."
     ]
     if folds is not finest:
         new = folds.auc.new
@@ -323,7 +345,7 @@ def _travel(findings: Findings) -> Iterator[Answer]:
     cell, first = folds.cell, findings.cell
     if first is None or (cell.name, cell.noise) != (first.name, first.noise):
         grounds.append(f"This is for {findings.evidence.short_label(cell, without=['test'])}.")
-    yield Answer("Will it work elsewhere?", verdict, " ".join(grounds))
+    yield Answer(question, verdict, " ".join(grounds))
 
 
 def _privacy_cost(evidence: Evidence) -> Iterator[Answer]:
@@ -337,7 +359,7 @@ def _privacy_cost(evidence: Evidence) -> Iterator[Answer]:
         sentences.append(
             (
                 (weak, max(costs)),
-                f"With {mechanism}, {scores(costs)} of {METRIC_NAMES[evidence.metric]}, "
+                f"With {mechanism}, it costs {scores(costs)} in {_metric(evidence)}, "
                 f"{strength if holds(min(epsilons)) else 'with no guarantee for a patient'}.",
             )
         )
@@ -361,17 +383,18 @@ def _more_clients(evidence: Evidence) -> Iterator[Answer]:
     if all(each.change.n < 2 for each in contrasts):
         verdict = "One replicate cannot tell."
     changes = scores((each.change.mean for each in contrasts), sign="+")
-    grounds = f"The mean {METRIC_NAMES[evidence.metric]} changes by {changes}."
+    grounds = f"The mean {_metric(evidence)} changes by {changes}."
+    if all(each.cell.rows == "real rows" for each in contrasts):
+        grounds += " The patients are the same, divided among more participants."
     yield Answer("Does the number of clients matter?", verdict, grounds)
 
 
-def _best_method(evidence: Evidence, contests: list[Standing]) -> Iterator[Answer]:
-    contests = [each for each in contests if each.ranked[0] in evidence.full_size] or contests
+def _best_method(contests: list[Standing]) -> Iterator[Answer]:
     if not contests:
         return
     clear = [standing for standing in contests if standing.verdict == "beyond noise"]
     winners = [
-        f"{name} is clearly ahead{_in_settings(won, contests)}"
+        f"“{name}” is clearly ahead{_in_settings(won, contests)}"
         for name, won in grouped(clear, lambda standing: standing.ranked[0].name).items()
     ]
     grounds = []

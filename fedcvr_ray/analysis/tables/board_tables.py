@@ -26,7 +26,7 @@ _OVER_PATIENTS = (
     "A gain is the loss of the site's own regularised linear model less that of the shared model. "
     "Each patient's difference is averaged over the splits that tested them, and intervals are "
     "over patients. “Shifted” is the gain once each site has moved the shared intercept to fit its "
-    "own training rows."
+    "own training rows. A site too small to have both training and test rows is left out."
 )
 
 
@@ -164,7 +164,7 @@ def travel(findings: Findings) -> ReportTable:
     note = (
         "Random effects (Paule and Mandel) on the logit of the AUC, with DeLong's errors, and on "
         "the log of observed/expected; τ² is on those scales. An estimate needs five patients of "
-        "each class."
+        "each class, and a size at which ten are expected."
     )
     return ReportTable("travel", "Summary of the held-out sites", note, rows, columns)
 

@@ -32,7 +32,7 @@ def sites(evidence: Evidence) -> list[ReportTable]:
     columns = [*WHO, words("Site", "site"), *_COUNTS, *metrics]
     found, note = _groups(evidence, evidence.tables.sites, ["site"])
     if len({row["site"] for row in found}) > MANY_SITES:
-        found.sort(key=lambda row: (-row["rows"], row["site"]))
+        found.sort(key=lambda row: (row["_cell"].is_drawn, -row["rows"], row["site"]))
     rows = grouped(found, lambda row: row["_cell"].typical["holdout"] is not None)
     held = "Each site is scored, whole, by models that never trained on it. "
     return [
@@ -206,5 +206,6 @@ def _groups(evidence: Evidence, frame: pd.DataFrame, keys: list[str]) -> tuple[l
 
 
 def _rows(evidence: Evidence, frame: pd.DataFrame, keys: list[str]) -> list[Row]:
+    cells = sorted(evidence.cells, key=lambda cell: cell.is_drawn)
     starts = {cell: about(evidence, cell) for cell in evidence.cells}
-    return [starts[cell] | row for cell, row in evidence.details(frame, keys, evidence.cells)]
+    return [starts[cell] | row for cell, row in evidence.details(frame, keys, cells)]
