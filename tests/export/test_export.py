@@ -40,7 +40,7 @@ client_lr = 0.01
 sites = {{cleveland = "bundled", "{SITE}" = "mine.csv", framingham = "bundled"}}
 arm = [
     {{name = "private", sigma = 0.8, threshold = "tuned"}},
-    {{name = "site", sigma = 0.8, preprocessing = "site"}},
+    {{name = "site", sigma = 0.8, preprocessing = "site", benchmark_data = true}},
     {{name = "own constants", sigma = 0.8, schema = "drafted.toml"}},
     {{name = "logistic", strategy = "pooled-logistic"}},
     {{name = "module", model = "net.py:Net", batch_size = 512}},
@@ -57,7 +57,6 @@ arm = [
 def folder(tmp_path_factory, fedcvr):
     place = tmp_path_factory.mktemp("study")
     (place / "net.py").write_text(MODULE)
-    # Two of these patients have `ca`, so the site's statistics of it would be withheld.
     mine = pd.read_csv(BUNDLED / "long_beach_va.csv").drop(columns="ca")
     mine.to_csv(place / "mine.csv", index=False)
     schema = (BUNDLED / "cardio.toml").read_text().replace("public = true", "public = false")
