@@ -66,6 +66,9 @@ def resolve(given: Mapping[str, Any], sources: Sources) -> Settings:
     by_sites = BY_SITES.get(chosen.get("sites", ""), {})
     task = TASKS[sources.label_kind(chosen.get("schema", GENERAL["schema"]))]
     by_task = {"report_metric": task.report_metric, "search_metric": task.search_metric}
+    if is_linear_model(model):
+        by_task["init"] = task.linear_init
+        by_mechanism["model"] = task.linear_name
     for level in (by_sites, by_task, own, _run_defaults(choice), by_mechanism, of_model, chosen):
         values |= dict.fromkeys(rivals(level)) | dict(level)
     if choice is None and values["sigma"]:
@@ -77,7 +80,8 @@ def resolve(given: Mapping[str, Any], sources: Sources) -> Settings:
     if not is_built_in_model(model) and "dropout" not in of_model:
         values["dropout"] = None
     if choice is None and values["init"] == "prevalence":
-        values["init"] = GENERAL["init"]  # Only a private baseline has an opening round.
+        # Only a private baseline has an opening round.
+        values["init"] = by_task.get("init", GENERAL["init"])
     if values["site_count"] == "all":
         values["site_count"] = None
     if values["holdout"] is None:

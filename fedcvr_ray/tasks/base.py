@@ -49,6 +49,9 @@ class Task(ABC):
     report_metric: ClassVar[str] = "auc"
     search_metric: ClassVar[str] = "log_loss"
     """The two settings' defaults. This one is defined wherever the outputs are finite."""
+    linear_name: ClassVar[str] = "linear"
+    linear_init: ClassVar[str] = "zeros"
+    """A linear model has one optimum, so a random start is only something for it to undo."""
     allowed: ClassVar[tuple[str, ...]] = ()
     """Those of `NEEDS_CLASSES` that have a meaning for it."""
 

@@ -26,6 +26,7 @@ class Binary(Task):
     noun = "binary"
     loss_name = "Brier score"
     curvature = 0.25
+    linear_name, linear_init = "logistic", "xavier"  # as in the paper
     allowed = tuple(NEEDS_CLASSES)
 
     @property
