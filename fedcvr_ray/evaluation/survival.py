@@ -18,8 +18,7 @@ from fedcvr_ray.evaluation.risk import interval_hazards, logits_of, risks_from_h
 def censoring_weights(labels: Floats, horizon: float, bounds: Integers) -> Doubles:
     """One over each row's chance of not yet being censored, by Kaplan-Meier within its group.
 
-    A row that was censored before the horizon gets 0, and those who went on stand in for it. If
-    nobody went on, the group's risk is unknown, and its weights are NaN.
+    A row that was censored before the horizon gets 0, and those who went on stand in for it.
     """
     # At equal times the events come first: whoever is censored then was still at risk of them.
     order = np.lexsort((labels <= 0, follow_up(labels), group_numbers(bounds)))
@@ -37,8 +36,6 @@ def _weigh(order: Integers, censored: np.ndarray, bounds: Integers, weights: Dou
                 uncensored *= 1 - 1 / (end - at)
             else:
                 weights[order[at]] = 1 / uncensored
-        if uncensored == 0:
-            weights[bounds[group] : end] = np.nan
 
 
 class SurvivalGroups(Groups):
@@ -53,7 +50,9 @@ class SurvivalGroups(Groups):
 
     @cached_property
     def weights(self) -> Doubles:
-        return censoring_weights(self.labels, self.label.interval_ends[-1], self.bounds)
+        """NaN in a group whose last patient is censored early, since nobody stands in for them."""
+        weights = censoring_weights(self.labels, self.label.interval_ends[-1], self.bounds)
+        return np.where(np.repeat(self.means(weights) > 1 - 1e-9, self.sizes), weights, np.nan)
 
     @cached_property
     def _outlived(self) -> Integers:
@@ -93,13 +92,18 @@ class SurvivalGroups(Groups):
 
     def tables(self, logits: Floats) -> dict[str, Table]:
         """Kaplan-Meier's risk and the mean predicted one: by tenth of the rows, and by time."""
+        if np.isnan(self.weights).any():
+            return {}
         risks, ends = (
             risks_from_hazards(interval_hazards(logits).cumsum(0)),
             self.label.interval_ends,
         )
         bins, index = self.tenths(risks[-1])
-        assert isinstance(bins, SurvivalGroups)
-        observed, happened = bins.means(bins.weights * bins.events), self._intervals[0] > 0
+        # A bin of high risks may follow nobody to the horizon. It keeps its last estimate.
+        observed = bins.means(
+            censoring_weights(bins.labels, ends[-1], bins.bounds) * (bins.labels > 0)
+        )
+        happened = self._intervals[0] > 0
         by_bin = bins.counts()
         by_time = dict.fromkeys(by_bin, np.full(len(ends), np.nan))
         by_time["positives"] = happened.sum(axis=1)

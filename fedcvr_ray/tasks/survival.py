@@ -65,11 +65,10 @@ class Survival(Task):
         return signed_times(labels <= 0, follow_up(labels), self.label.interval_ends[-1])
 
     def row_losses(self, outputs: Floats, labels: Floats) -> Doubles:
-        from fedcvr_ray.evaluation.survival import censoring_weights
+        from fedcvr_ray.evaluation.survival import SurvivalGroups
 
-        horizon, everyone = self.label.interval_ends[-1], np.array([0, len(labels)])
-        errors = self.predicted(outputs, None)["risk"] - (labels > 0)
-        return censoring_weights(labels, horizon, everyone) * errors**2
+        everyone = SurvivalGroups(self.label, labels, None, np.array([0, len(labels)]))
+        return everyone.weights * (self.predicted(outputs, None)["risk"] - everyone.events) ** 2
 
     def row_classes(self, labels: Floats) -> Integers:
         return (labels > 0).astype(np.int64)
