@@ -37,9 +37,18 @@ ALL_FIGURES = (*ALL_METRICS, *dict.fromkeys(chain(*FINAL_FIGURES.values())))
 MEASURES = (*ALL_METRICS, "rounds_to_95", "late_stability")
 """What runs can be compared on: the metrics, and two figures of how they were reached."""
 LOWER_IS_BETTER = ("brier", "log_loss", "mse", "rounds_to_95", "late_stability")
-EQUATION_NOTE = (
-    "The risk is 1/(1 + exp(−L)), where L is the intercept plus each coefficient times its term, "
-    "in the column's own unit. A term such as NAME=CODE is 1 for that code and else 0. Wald's "
-    "intervals are given only for a fit without noise that has reached the maximum likelihood, "
-    "on one row for each patient. An odds ratio is adjusted for the other terms, and is not causal."
+_LINEAR_SUM = (
+    "L is the intercept plus each coefficient times its term, in the column's own unit. A term "
+    "such as NAME=CODE is 1 for that code and else 0."
 )
+_ADJUSTED = "is adjusted for the other terms, and is not causal."
+EQUATION_NOTES = {
+    "binary": f"The risk is 1/(1 + exp(−L)), where {_LINEAR_SUM} Wald's intervals are given only "
+    "for a fit without noise that has reached the maximum likelihood, on one row for each patient. "
+    f"An odds ratio {_ADJUSTED}",
+    "number": f"The prediction is L, where {_LINEAR_SUM} A coefficient {_ADJUSTED}",
+    "survival": "The chance of an event in an interval, given none before, is 1/(1 + exp(−L)), "
+    f"with that interval's intercept. {_LINEAR_SUM} Where these chances are small, an odds ratio "
+    f"is close to a hazard ratio. It {_ADJUSTED}",
+}
+"""By kind of label. Classes have a coefficient for each class, and get no equation."""

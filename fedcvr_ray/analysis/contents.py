@@ -5,10 +5,12 @@ from itertools import compress
 
 from fedcvr_ray.analysis.charts import board_charts, detail_charts, round_charts
 from fedcvr_ray.analysis.charts.chart import Chart
+from fedcvr_ray.analysis.charts.outcome_charts import outcome_charts
 from fedcvr_ray.analysis.charts.sweep_charts import sweep_charts
 from fedcvr_ray.analysis.evidence.cells import distinct
 from fedcvr_ray.analysis.evidence.comparisons import comparison_rows
 from fedcvr_ray.analysis.evidence.findings import Findings
+from fedcvr_ray.analysis.evidence.outcomes import outcomes
 from fedcvr_ray.analysis.evidence.standings import standings
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.prose.answer import answer_paragraphs
@@ -16,6 +18,7 @@ from fedcvr_ray.analysis.prose.board import Answer, plain_answers
 from fedcvr_ray.analysis.prose.guarantees import privacy_paragraphs
 from fedcvr_ray.analysis.prose.methods import methods_paragraphs
 from fedcvr_ray.analysis.tables import board_tables, detail_tables, paper_tables, result_tables
+from fedcvr_ray.analysis.tables.outcome_tables import outcome_table
 from fedcvr_ray.analysis.tables.table_files import ReportTable
 from fedcvr_ray.measures import MANY_SITES
 from fedcvr_ray.results.disclosure import RULE
@@ -43,10 +46,12 @@ def sections(evidence: Evidence) -> list[Section]:
     # Figures of single models show the first of the settings where the most can be compared.
     focus = max(settings, key=lambda standing: sum(bool(cell.ok) for cell in standing.ranked))
     findings, sweeps = Findings(evidence), sweep_charts(evidence)
+    each_outcome = outcomes(evidence)
     opening = [
         *board_charts.gain(findings),
         *board_charts.how_many(findings),
         *board_charts.usable(findings),
+        *(chart for outcome in each_outcome for chart in outcome_charts(outcome)),
         *board_charts.forest(findings),
     ]
     if sweeps and len(opening) < FIGURES_IN_THE_ANSWER:
@@ -112,6 +117,7 @@ def sections(evidence: Evidence) -> list[Section]:
             files_only=[
                 *sites_files,
                 detail_tables.calibration(evidence),
+                *map(outcome_table, each_outcome),
                 board_tables.net_benefit(evidence),
                 detail_tables.importance(evidence),
             ],

@@ -5,10 +5,10 @@ import pandas as pd
 from fedcvr_ray.analysis.evidence.cells import CellResults
 from fedcvr_ray.analysis.evidence.inference import Row
 from fedcvr_ray.analysis.evidence.study import Evidence
-from fedcvr_ray.measures import CALIBRATION, MEASURES
+from fedcvr_ray.measures import ALL_FIGURES, MEASURES
 from fedcvr_ray.results.tables import Tables
 
-_SUMMARISED = (*MEASURES, *CALIBRATION)
+_SUMMARISED = tuple(dict.fromkeys([*MEASURES, *ALL_FIGURES]))
 _PARTS = ("mean", "std", "low", "high")
 _FIGURES = {f"{measure}_{part}" for measure in _SUMMARISED for part in _PARTS}
 
@@ -39,7 +39,7 @@ def summary_row(evidence: Evidence, cell: CellResults) -> Row:
     row |= {status: statuses.count(status) for status in ("ok", "diverged", "failed")}
     row |= {"unit": cell.estimate(evidence.metric).unit, "units": cell.estimate(evidence.metric).n}
     row |= {column: cell.worst(column) for column in ("epsilon", "epsilon_patient")}
-    for measure in _SUMMARISED:
+    for measure in evidence.measured(_SUMMARISED):
         for part in (*_PARTS, "runs"):
             row[f"{measure}_{part}"] = getattr(cell.estimate(measure), part)
     return row

@@ -22,6 +22,12 @@ METRIC_NAMES = {
     "site_accuracy": "mean site accuracy",
     "brier": "Brier score",
     "log_loss": "log loss",
+    "c_index": "concordance",
+    "mse": "mean squared error",
+    "r2": "R²",
+    "mean_residual": "mean residual",
+    "observed_risk": "observed risk",
+    "mean_risk": "mean predicted risk",
     "calibration_slope": "calibration slope",
     "observed_expected": "observed/expected",
     "rounds_to_95": "rounds to 95%",
@@ -47,6 +53,8 @@ def fixed(value: float | None, digits: int = 3, sign: str = "") -> str:
 
 def score(value: float | None, metric: str = "auc", sign: str = "") -> str:
     """A metric's value, with as many decimals as suit it."""
+    if value and metric == "mse":  # It is in the label's own unit, which may be of any size.
+        return fixed(value, max(0, 3 - math.floor(math.log10(abs(value)))), sign)
     return fixed(value, _DECIMALS.get(metric, 3), sign)
 
 

@@ -20,6 +20,7 @@ from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.prose.board import plain_answers
 from fedcvr_ray.analysis.prose.context import tuning
 from fedcvr_ray.analysis.prose.guarantees import withheld_rounds
+from fedcvr_ray.analysis.prose.outcomes import SHOWN
 from fedcvr_ray.analysis.wording import counted, defined_in, score_and_spread
 from fedcvr_ray.federation.cost import run_seconds
 from fedcvr_ray.rounding import format_delta, up_to_decimals
@@ -32,6 +33,11 @@ SHOWN_METRICS = {
     "calibration_slope": "slope", "observed_expected": "O/E",
 }  # fmt: skip
 """Each with its column's header."""
+_LEGEND = {
+    "within_auc": "`within` is the AUC within sites.",
+    "observed_expected": "Right risks have slope and O/E (observed/expected) 1.",
+    "r2": "Right predictions have slope 1.",
+}
 WIDTH = 100
 MOST_ROWS = 150
 START_SECONDS = 6
@@ -65,7 +71,9 @@ def print_outcome(outcome: Outcome, out: Path, options: Options) -> None:
     results = outcome.results
     runs, evidence = results.runs, Evidence(results.as_stored())
     leading = set(runs["report_metric"])
-    headers = SHOWN_METRICS | {name: name for name in sorted(leading)}
+    names = [name for kind in evidence.kinds if kind != "binary" for name in SHOWN[kind]]
+    names = evidence.measured([*names, *SHOWN_METRICS, *sorted(leading)])
+    headers = {name: name if name in leading else SHOWN_METRICS.get(name, name) for name in names}
     by_cell = dict(list(runs.groupby("cell")))
     counts = {cell: _run_count(own["status"]) for cell, own in by_cell.items()}
     alike = len(set(counts.values())) == 1 and set(runs["status"]) == {"ok"}
@@ -82,7 +90,7 @@ def print_outcome(outcome: Outcome, out: Path, options: Options) -> None:
     size = counted(len(evidence.cells[0].runs), "run") if alike else "a row's runs"
     notes = [
         f"Means (± deviation) of {size} on held-out rows.",
-        "`within` is the AUC within sites. Right risks have slope and O/E (observed/expected) 1.",
+        *(text for name, text in _LEGEND.items() if name in headers),
         *_privacy_notes(runs),
         *withheld_rounds(evidence),
         *tuning(evidence),

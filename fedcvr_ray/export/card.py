@@ -9,7 +9,7 @@ import numpy as np
 from fedcvr_ray.arrays import Table
 from fedcvr_ray.export.equation import Term
 from fedcvr_ray.export.plain_torch import PLAIN_TORCH
-from fedcvr_ray.measures import ALL_FIGURES, CALIBRATION, EQUATION_NOTE, MANY_SITES
+from fedcvr_ray.measures import ALL_FIGURES, CALIBRATION, EQUATION_NOTES, MANY_SITES
 from fedcvr_ray.privacy.statement import methods_paragraph
 from fedcvr_ray.results.disclosure import RULE, shareable_record
 from fedcvr_ray.results.markdown import markdown_table, markdown_text
@@ -62,7 +62,7 @@ def model_card(
         *([] if benchmark else [RULE]),
         _pairs({name: row[name] for name in ALL_FIGURES if name in row}, "metric"),
         *filter(None, (_groups(record.tables.get(name, {})) for name in ("sites", "subgroups"))),
-        *_equation(terms),
+        *_equation(terms, row.get("label_kind") or "binary"),
         "## Privacy",
         markdown_text(methods_paragraph(row)),
         *_scope(row, benchmark),
@@ -89,7 +89,7 @@ def _outputs(row: dict[str, Any]) -> str:
     return "It predicts a number." if kind == "number" else "It gives each class's probability."
 
 
-def _equation(terms: Sequence[Term]) -> list[str]:
+def _equation(terms: Sequence[Term], kind: str) -> list[str]:
     if not terms:
         return []
     rows = [["term", "coefficient", "odds ratio", "95% interval", "a gap counts as"]]
@@ -100,7 +100,9 @@ def _equation(terms: Sequence[Term]) -> list[str]:
         rows.append([name, f"{term.coefficient:.6g}", ratio, ends, gap])
     if all(term.low is None for term in terms):
         rows = [row[:3] + row[4:] for row in rows]
-    return ["## Equation", EQUATION_NOTE, markdown_table(rows)]
+    if kind == "number":
+        rows = [row[:2] + row[3:] for row in rows]
+    return ["## Equation", EQUATION_NOTES[kind], markdown_table(rows)]
 
 
 def _sizes(row: dict[str, Any]) -> str:

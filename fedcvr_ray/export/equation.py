@@ -1,4 +1,4 @@
-"""A logistic model as an equation in the columns' own units, with its odds ratios."""
+"""A linear model as an equation in the columns' own units, with its odds ratios."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from fedcvr_ray.arrays import Floats
 from fedcvr_ray.datasets.schema import Feature, Input
-from fedcvr_ray.measures import FEWEST_PEOPLE
+from fedcvr_ray.measures import EQUATION_NOTES, FEWEST_PEOPLE
 from fedcvr_ray.settings import is_linear_model
 from fedcvr_ray.study.trained import TrainedModel
 
@@ -31,16 +31,18 @@ def equation(trained: TrainedModel, weights: Floats) -> list[Term]:
     A code or feature that too few people have gets no term, so the equation is not for them.
     """
     schema, people = trained.data.schema, trained.data.people
-    if (
-        not is_linear_model(trained.name)
-        or schema.label.kind != "binary"
-        or trained.scalers
-        or len(weights) != len(schema.inputs) + 1
-    ):
+    label, inputs = schema.label, len(schema.inputs)
+    if not is_linear_model(trained.name) or label.kind not in EQUATION_NOTES or trained.scalers:
         return []
+    offsets = weights[inputs + 1 :].tolist()
+    *slopes, bias = (weight * label.scale for weight in weights[: inputs + 1].tolist())
     errors = np.full(len(weights), np.nan) if trained.errors is None else trained.errors
-    features, intercept, terms = list(schema.features.items()), float(weights[-1]), []
-    for one, weight, error in zip(schema.inputs, weights.tolist(), errors.tolist(), strict=False):
+    features, intercept, terms = (
+        list(schema.features.items()),
+        bias + label.centre,
+        [],
+    )
+    for one, weight, error in zip(schema.inputs, slopes, errors.tolist(), strict=False):
         name, feature = features[one.position]
         if people and people.by_feature[name] < FEWEST_PEOPLE:
             continue  # It is a gap for nearly everyone, and a gap adds nothing.
@@ -58,7 +60,11 @@ def equation(trained: TrainedModel, weights: Floats) -> list[Term]:
                 ratio, *ends = np.exp(coefficient + np.array([0, -half, half])).tolist()
             low, high = (None, None) if np.isnan(error) else ends
             names = _names(one, feature, common)
-            terms.append(Term(*names, coefficient, ratio, low, high, feature.centre))
+            odds_ratio = None if label.kind == "number" else ratio
+            terms.append(Term(*names, coefficient, odds_ratio, low, high, feature.centre))
+    if offsets:
+        pairs = zip(label.interval_ends, offsets, strict=True)
+        return [Term("intercept", f"up to {end:g}", intercept + own) for end, own in pairs] + terms
     return [Term("intercept", "", intercept), *terms]
 
 

@@ -4,10 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
+from itertools import product
 from platform import python_version
 
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.errors import InputError
+from fedcvr_ray.measures import ALL_METRICS
 from fedcvr_ray.privacy.site_budgets import site_budgets
 from fedcvr_ray.results.manifest import Entry, Manifest, StudyInfo
 from fedcvr_ray.results.store import Store
@@ -56,6 +58,7 @@ class StudyPlan:
             for replicate in cell.replicates.values()
         ]
         self._check_compared_sites()
+        self._check_compared_metrics()
         self.decide()
         for slot in self.slots:
             with located(slot.cell.place):
@@ -75,6 +78,14 @@ class StudyPlan:
                     f"{self.study.top.place}, [[compare]]: there is no site called "
                     f"{entry['site']!r}. Choose from: {', '.join(dict.fromkeys(names))}."
                 )
+
+    def _check_compared_metrics(self) -> None:
+        for entry in self.study.compare:
+            own = {s.cell.arm: s.final.settings for s in self.slots if s.cell.arm in entry["arms"]}
+            for settings, metric in product(
+                own.values(), {*entry.get("metrics", ())} & {*ALL_METRICS}
+            ):
+                self.planner.task(settings).check_metric("[[compare]] metrics", metric)
 
     def decide(self) -> None:
         """Makes each choice whose candidates are all stored."""

@@ -208,7 +208,7 @@ def display_names(given: Any, arms: Iterable[str], place: str) -> dict[str, str]
 
 def _comparison(table: Mapping[str, Any], arm_names: list[str], place: str) -> dict[str, Any]:
     place += ", [[compare]]"
-    arms, metrics = _listed(table.get("arms", [])), _listed(table.get("metrics", ["auc"]))
+    arms, metrics = _listed(table.get("arms", [])), _listed(table.get("metrics", []))
     for kind, words, known in (
         ("key", table, ["arms", "metrics", "site"]),
         ("arm", arms, arm_names),
@@ -219,6 +219,6 @@ def _comparison(table: Mapping[str, Any], arm_names: list[str], place: str) -> d
                 f"{place}: there is no {kind} called {unknown[0]!r}. "
                 f"Choose from: {', '.join(known) or 'none, as the study has no [[arm]]'}."
             )
-    if len(set(arms)) < 2 or not metrics:
+    if len(set(arms)) < 2 or ("metrics" in table and not metrics):
         raise InputError(f"{place}: name at least two arms and one metric.")
-    return {**table, "arms": arms, "metrics": metrics}
+    return {**table, "arms": arms} | ({"metrics": metrics} if metrics else {})

@@ -49,6 +49,8 @@ class Sources:
             if not (column := value[len(SCORE_PREFIX) :].strip()):
                 raise InputError(f"{place}: strategy = {value!r} names no column. Use column:NAME.")
             return SCORE_PREFIX + column
+        if name == "strategy" and isinstance(value, str) and value.lower() == "pooled-linear":
+            return "pooled-logistic"  # It fits the linear model of any kind of label.
         if isinstance(value, str) and _is_built_in(name, value.lower(), place):
             return value.lower()
         label, source = _located(name, value, base, place)

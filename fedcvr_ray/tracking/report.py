@@ -20,6 +20,7 @@ from fedcvr_ray.analysis.prose.answer import opening_answer, privacy_statement
 from fedcvr_ray.analysis.prose.board import plain_answers
 from fedcvr_ray.analysis.statistics import summary
 from fedcvr_ray.analysis.wording import budget, plain, score_and_spread
+from fedcvr_ray.measures import KIND_METRICS
 from fedcvr_ray.results.assembly import records
 from fedcvr_ray.results.disclosure import shareable_tables
 from fedcvr_ray.results.folder import read_tables
@@ -67,7 +68,8 @@ def _blocks(tables: Tables, entity: str, project: str, wandb_ids: Mapping[str, s
     runs = tables.runs[tables.runs["status"] != "failed"].drop_duplicates("run_id")
     keys = _grouping(runs, tables.info.axes)
     evidence = Evidence(tables)
-    shown = list(dict.fromkeys([evidence.metric, *SHOWN]))
+    own = [name for kind in evidence.kinds if kind != "binary" for name in KIND_METRICS[kind]]
+    shown = evidence.measured([evidence.metric, *own, *SHOWN])
     metrics = _defined(runs, shown)
     curves = [
         wr.LinePlot(

@@ -17,6 +17,8 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STORED = ROOT / "tests" / "fixtures" / "results-1"
 CANNOT_RUN = ("# needs a cluster", "# needs an account", "# needs the peers")
+MAKE_THEIR_FILES = ("data.md", "outcomes.md")
+"""Their Python makes the files that their commands read."""
 SET_UP = "python3 -m venv .venv && . .venv/bin/activate && pip install -e "
 
 
@@ -69,11 +71,11 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     for text in blocks(page, "toml"):
         if "[[compare]]" not in text or "[[arm]]" in text:
             study_from(tomllib.loads(text), {})
-    if page.name == "data.md":  # Its Python makes the files that its commands read.
+    if page.name in MAKE_THEIR_FILES:
         run_python(page)
     for line in commands(page):
         run_command(line)
-    if page.name != "data.md":
+    if page.name not in MAKE_THEIR_FILES:
         run_python(page)
 
 

@@ -90,7 +90,9 @@ def test_large_groups_are_shown_as_they_are(data, make_cohort, kind):
     assert shared.runs[lead][0] == results.runs[lead][0]
     assert shared.sites[lead].tolist() == results.sites[lead].tolist()
     table, column = ("confusion", "rows") if kind == "classes" else ("curves", "y")
-    assert getattr(shared, table)[column].values == pytest.approx(results[table][column].values)
+    # Of the highest risks, few reach the horizon, so the last two bins are merged.
+    ours, whole = (getattr(each, table)[column][:8].tolist() for each in (shared, results))
+    assert ours == pytest.approx(whole)
     assert not {"fewest_patients", "event_free", "unusual"} & {*shared.sites, *shared.curves}
 
 

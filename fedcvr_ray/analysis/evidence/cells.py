@@ -44,6 +44,7 @@ class CellResults:
         self.typical = (self.ok or self.runs)[0]
         self.arm: str = self.asked["arm"] or ""
         self.strategy: str = self.typical["strategy"]
+        self.kind: str = self.typical.get("label_kind") or "binary"
         self.is_baseline = is_baseline(self.strategy)
         self.is_drawn = trains_on_a_draw(self.typical)
         """Whether it trains on only some of the sites or rows."""

@@ -19,7 +19,7 @@ COLUMNS = (
     "verdict", "lost_runs", "equal_epsilon", "epsilon_patient_a", "epsilon_patient_b", "cell_a",
     "cell_b",
 )  # fmt: skip
-_DATA = ("sites", "heterogeneity")
+_DATA = ("sites", "schema", "heterogeneity")
 
 
 def comparisons(tables: Tables) -> pd.DataFrame:

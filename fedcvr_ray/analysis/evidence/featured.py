@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from fedcvr_ray.analysis.evidence.cells import CellResults, grouped, matching
+from fedcvr_ray.analysis.evidence.cells import CellResults, distinct, grouped, matching
 from fedcvr_ray.analysis.evidence.contrasts import is_noised
 from fedcvr_ray.analysis.evidence.inference import Row
 from fedcvr_ray.analysis.evidence.standings import ranked
@@ -17,10 +17,12 @@ WEAK_EPSILON = 10
 def featured(evidence: Evidence, among: list[CellResults] | None = None) -> CellResults | None:
     """The best mean of those with the strongest guarantee that means something, or else no noise.
 
-    Whole federations of real rows, tested at every site, come before all others.
+    Whole federations of real rows, tested at every site, come before all others. Means of
+    different outcomes cannot be compared, so the study's first outcome does too.
     """
     pool = (evidence.federated or evidence.cells) if among is None else among
     cells = [cell for cell in pool if evidence.mean(cell) is not None]
+    schemas = distinct(cell.typical.get("schema") or "" for cell in cells)
 
     def preference(cell: CellResults) -> tuple[float, ...]:
         epsilon = cell.worst("epsilon_patient") or math.inf
@@ -30,7 +32,8 @@ def featured(evidence: Evidence, among: list[CellResults] | None = None) -> Cell
             cell.is_drawn,
             cell.rows == "synthetic clients",
         )
-        return (not cell.complete, *unusual, strength, is_noised(cell))
+        order = schemas.index(cell.typical.get("schema") or "")
+        return (not cell.complete, *unusual, order, strength, is_noised(cell))
 
     by_preference = grouped(cells, preference)
     return ranked(by_preference[min(by_preference)], evidence.metric)[0] if cells else None

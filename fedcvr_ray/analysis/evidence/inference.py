@@ -17,7 +17,9 @@ _USUAL_TEST_TO_TRAIN = 0.2 / 0.8
 _ROUNDING_ERROR = 1e-12
 _RANGES = dict.fromkeys(METRICS, (0.0, 1.0)) | {
     "log_loss": (0.0, math.inf),
-    "calibration_slope": (-math.inf, math.inf),
+    "c_index": (0.0, 1.0),
+    "r2": (-math.inf, 1.0),
+    **dict.fromkeys(["calibration_slope", "mean_residual"], (-math.inf, math.inf)),
 }
 
 
@@ -66,6 +68,8 @@ def estimate(runs: Sequence[Row], metric: str) -> Estimate:
     """The mean of a metric with its 95% interval, over the runs where it is defined."""
     defined = [run for run in runs if run.get(metric) is not None]
     bounds = _RANGES.get(metric, (0.0, math.inf))
+    if metric == "brier" and any(run.get("label_kind") == "classes" for run in defined):
+        bounds = (0.0, 2.0)
     return _estimate(defined, [run[metric] for run in defined], bounds)
 
 

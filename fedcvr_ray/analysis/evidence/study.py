@@ -20,9 +20,11 @@ from fedcvr_ray.analysis.evidence.trajectories import (
     has_learned,
     late_median,
     late_stability,
+    rounds_past_chance,
     rounds_to_95,
 )
 from fedcvr_ray.analysis.wording import levels, strategy_name
+from fedcvr_ray.measures import ALL_FIGURES, FINAL_FIGURES, KIND_METRICS
 from fedcvr_ray.results.assembly import records
 from fedcvr_ray.results.tables import Tables
 from fedcvr_ray.settings import NOISE_SETTINGS, Settings
@@ -42,8 +44,11 @@ class Evidence:
         self.runs = records(tables.runs)
         # Runs that were stored before there was a `report_metric` led with their `search_metric`.
         asked = (run.get("report_metric") or run.get("search_metric") for run in self.runs)
-        self.metric: str = [*distinct(asked), "auc"][0]
-        """The metric that the report leads with."""
+        self.kinds: list[str] = distinct(run.get("label_kind") or "binary" for run in self.runs)
+        leads = [*distinct(asked), "auc"]
+        shared = [name for name in leads if all(name in KIND_METRICS[k] for k in self.kinds)]
+        self.metric: str = (shared or leads)[0]
+        """The metric that the report leads with: if possible, one that every outcome has."""
         self._positions: dict[str, Any] = {}
         self._columns: dict[tuple[str, str], np.ndarray] = {}
         for run in self.runs:
@@ -65,6 +70,11 @@ class Evidence:
         self.axes = [axis for axis in self.info.axes if axis != "strategy"]
         self._name_cells()
         self.factors = self._set_factors()
+
+    def measured(self, names: Sequence[str]) -> list[str]:
+        """These measures, once each, without the figures that none of its outcomes has."""
+        own = {name for kind in self.kinds for name in (*KIND_METRICS[kind], *FINAL_FIGURES[kind])}
+        return distinct(name for name in names if name in own or name not in ALL_FIGURES)
 
     def mean(self, cell: CellResults) -> float | None:
         return cell.estimate(self.metric).mean
@@ -160,6 +170,9 @@ class Evidence:
         return [(cells[row.pop("position")], row) for row in records(means.reset_index())]
 
     def _rounds_to_95(self, run: Row, history: np.ndarray) -> float | None:
+        if len(history) and run.get("label_kind") not in (None, "binary"):
+            rounds = self.column("rounds", "round", run)
+            return rounds_past_chance(rounds, history, self.metric, run["test_rows"])
         if not len(history) or run["auc"] is None:
             return None
         rows, positives = run["test_rows"], run.get("test_positives")
@@ -195,6 +208,8 @@ class Evidence:
         shared = {c.arm for c in self.cells if users[c.strategy] > 1}
         for cell in self.cells:
             strategy = strategy_name(cell.strategy)
+            if strategy == "pooled-logistic" and self.kinds == ["number"]:
+                strategy = "pooled-linear"
             if cell.arm and cell.arm not in mixed:
                 cell.name = cell.arm
             elif cell.arm and (cell.arm in shared or strategy in self.arms):
@@ -206,6 +221,11 @@ class Evidence:
         """The axes, and whatever else makes two cells answer different questions."""
         swept = [axis for axis in self.axes if axis not in (*NOISE_SETTINGS, "holdout")]
         data = [name for name in ("sites", "heterogeneity") if name not in swept]
+        by_sites = grouped(self.runs, lambda run: run.get("sites")).values()
+        if "schema" not in swept and any(
+            len({r.get("schema") for r in own}) > 1 for own in by_sites
+        ):
+            data.append("schema")
         for cell in self.cells:
             cell.factors = (
                 {"noise": cell.noise}

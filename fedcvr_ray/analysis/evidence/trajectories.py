@@ -38,6 +38,16 @@ def rounds_to_95(
     return float(rounds[(gains >= 0.95 * gains[-1]).argmax()])
 
 
+def rounds_past_chance(
+    rounds: np.ndarray, history: np.ndarray, metric: str, rows: int | None
+) -> float | None:
+    """`rounds_to_95` for the other kinds of label, on the metrics whose chance level is known."""
+    if metric not in ("auc", "c_index", "r2") or not rows:
+        return None
+    learned = history[-1] - _without_skill(metric, 0.5) > 2 / math.sqrt(rows)
+    return rounds_to_95(rounds, history, metric, 0.5) if learned else None
+
+
 def _without_skill(metric: str, p: float) -> float:
     """The metric of a model that gives everyone the risk p. Every kind of AUC is then a half."""
     levels = {
@@ -45,7 +55,7 @@ def _without_skill(metric: str, p: float) -> float:
         "log_loss": -p * math.log(p) - (1 - p) * math.log(1 - p),
         **dict.fromkeys(["auprc", "precision"], p),
         **dict.fromkeys(["accuracy", "site_accuracy"], max(p, 1 - p)),
-        **dict.fromkeys(["f1", "recall"], 0.0),
+        **dict.fromkeys(["f1", "recall", "r2"], 0.0),
     }
     return levels.get(metric, 0.5)
 

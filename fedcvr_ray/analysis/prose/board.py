@@ -24,11 +24,13 @@ from fedcvr_ray.analysis.evidence.featured import (
 )
 from fedcvr_ray.analysis.evidence.findings import Findings
 from fedcvr_ray.analysis.evidence.inference import Row, paired_test
+from fedcvr_ray.analysis.evidence.outcomes import outcomes
 from fedcvr_ray.analysis.evidence.standings import Standing
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.evidence.sufficiency import Ladder
 from fedcvr_ray.analysis.prose import context, questions
 from fedcvr_ray.analysis.prose.guarantees import holds
+from fedcvr_ray.analysis.prose.outcomes import main_figures, what_it_means
 from fedcvr_ray.analysis.wording import (
     METRIC_NAMES,
     budget,
@@ -75,6 +77,7 @@ def plain_answers(findings: Findings, settings: list[Standing]) -> list[Answer]:
         *_joining(findings),
         *_how_many(findings),
         *_usable(findings),
+        *_each_outcome(evidence),
         *_travel(findings),
         *_privacy_cost(evidence),
         *_more_clients(evidence),
@@ -253,6 +256,7 @@ def _usable(findings: Findings) -> Iterator[Answer]:
         return
     verdict = f"Its {_metric(evidence)} is {score(evidence.mean(cell))}"
     grounds = ["An AUC of 0.5 is chance, and 1 is perfect."] * evidence.metric.endswith("auc")
+    grounds += what_it_means(cell, evidence.metric)
     ratio, slope = (cell.estimate(name).mean for name in ("observed_expected", "calibration_slope"))
     if ratio is not None and slope is not None:
         faults = _miscalibration(ratio, "too high", "too low")
@@ -269,6 +273,14 @@ def _usable(findings: Findings) -> Iterator[Answer]:
         if score_column(other.strategy) or other.strategy == "site-prevalence":
             grounds += _against(evidence, cell, other)
     yield Answer("Is the model usable?", f"{verdict}.", " ".join(grounds))
+
+
+def _each_outcome(evidence: Evidence) -> Iterator[Answer]:
+    if len(found := outcomes(evidence)) > 1:
+        figures = [(each.label, main_figures(each.cell)) for each in found]
+        verdict = " ".join(f"For {label}: {text}." for label, text in figures if text)
+        grounds = f"The other answers are about {found[0].cell.typical['schema']}."
+        yield from [Answer("How well is each outcome predicted?", verdict, grounds)] * bool(verdict)
 
 
 def _miscalibration(value: float, below: str, above: str) -> list[str]:

@@ -96,7 +96,8 @@ def within_sites_and_calibration(evidence: Evidence) -> list[str]:
     within = ranges(["within_auc"] if evidence.metric != "within_auc" else [])
     calibration = ranges(CALIBRATION)
     sentences = [f"{capital(within)}, which gives no credit for knowing the site."] * bool(within)
-    return sentences + [f"{capital(calibration)}. Right risks give 1."] * bool(calibration)
+    right = "predictions" if "number" in evidence.kinds else "risks"
+    return sentences + [f"{capital(calibration)}. Right {right} give 1."] * bool(calibration)
 
 
 def undefined(evidence: Evidence) -> list[str]:

@@ -5,6 +5,7 @@ import math
 from fedcvr_ray.analysis.evidence.cells import CellResults, distinct, grouped
 from fedcvr_ray.analysis.evidence.inference import Row
 from fedcvr_ray.analysis.evidence.study import Evidence
+from fedcvr_ray.analysis.prose.outcomes import outcome_methods
 from fedcvr_ray.analysis.wording import counted, listed, plain, strategy_name
 from fedcvr_ray.privacy.statement import methods_paragraph
 
@@ -21,6 +22,7 @@ def methods_paragraphs(evidence: Evidence) -> list[str]:
         _training(cells, f"Under the {name} mechanism, the" if len(by_mechanism) > 1 else "The")
         for name, cells in by_mechanism.items()
     ]
+    paragraphs += outcome_methods(evidence)
     private = [c for c in evidence.federated if c.ok and math.isfinite(c.typical["epsilon"])]
     for same in grouped(private, lambda cell: cell.typical["mechanism"]).values():
         cell = min(same, key=lambda cell: cell.worst("epsilon") or math.inf)

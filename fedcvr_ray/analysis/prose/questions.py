@@ -33,7 +33,9 @@ _FLOOR_METRICS = ("auc", "brier")
 
 
 def leak(evidence: Evidence) -> list[str]:
-    highest = max(distinct(cell.estimate("auc").mean for cell in evidence.cells), default=0)
+    # Classes that are easily told apart, such as digits, reach such an AUC honestly.
+    cells = [cell for cell in evidence.cells if cell.kind != "classes"]
+    highest = max(distinct(cell.estimate("auc").mean for cell in cells), default=0)
     if highest <= LEAKY_AUC:
         return []
     return [

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from fedcvr_ray.analysis.evidence.cells import grouped
+from fedcvr_ray.analysis.evidence.cells import distinct, grouped
 from fedcvr_ray.analysis.evidence.inference import Row
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.evidence.trajectories import SNR_NAMES
@@ -23,12 +23,16 @@ from fedcvr_ray.results.assembly import records
 from fedcvr_ray.results.disclosure import RULE, withholds_mean
 
 _COUNTS = [count("Test rows", "rows"), count("Positives", "positives")]
+_OF_OTHER_KINDS = [
+    group_mean(metric_header(name), name) for name in ("c_index", "r2", "mse", "mean_residual")
+]
 _MEANS = f"Figures and counts are means over replicates. {SOME_RUNS}"
 
 
 def sites(evidence: Evidence) -> list[ReportTable]:
     shown = (*CALIBRATION, "f1", "precision", "recall", "accuracy")
     metrics = [group_mean("AUC", "auc"), *(group_mean(metric_header(m), m) for m in shown)]
+    metrics[:0] = _OF_OTHER_KINDS
     columns = [*WHO, words("Site", "site"), *_COUNTS, *metrics]
     found, note = _groups(evidence, evidence.tables.sites, ["site"])
     if len({row["site"] for row in found}) > MANY_SITES:
@@ -45,20 +49,23 @@ def subgroups(evidence: Evidence) -> ReportTable:
     rows, note = _groups(evidence, evidence.tables.subgroups, ["attribute", "group"])
     for same in grouped(rows, lambda row: (row["cell"], row["attribute"])).values():
         for metric in ("recall", "auc"):
-            top = max((row[metric] for row in same if row[metric] is not None), default=None)
+            top = max(distinct(row.get(metric) for row in same), default=None)
             for row in same:
-                row[f"{metric}_gap"] = None if row[metric] is None else row[metric] - top
+                row[f"{metric}_gap"] = None if row.get(metric) is None else row[metric] - top
     columns = [
         *WHO,
         Column("Group", lambda row: f"{row['attribute']}: {row['group']}", numeric=False),
         *_COUNTS,
+        *_OF_OTHER_KINDS,
+        group_mean("Accuracy", "accuracy"),
         group_mean("Recall", "recall"),
         number("Recall gap", "recall_gap"),
         group_mean("AUC", "auc"),
         number("AUC gap", "auc_gap"),
         *(group_mean(metric_header(metric), metric) for metric in CALIBRATION),
     ]
-    note += " A gap is the distance from the best group of the same attribute."
+    if evidence.measured(["auc"]):
+        note += " A gap is the distance from the best group of the same attribute."
     return ReportTable("subgroups", "Sex and age", note, rows, columns)
 
 

@@ -8,7 +8,7 @@ from fedcvr_ray.analysis.evidence.inference import Row
 from fedcvr_ray.analysis.tables.columns import WHO, about, count, number, words
 from fedcvr_ray.analysis.tables.table_files import Column, ReportTable
 from fedcvr_ray.analysis.wording import MISSING, percent, plain, rough
-from fedcvr_ray.measures import EQUATION_NOTE
+from fedcvr_ray.measures import EQUATION_NOTES
 from fedcvr_ray.results.assembly import records
 from fedcvr_ray.results.disclosure import ROUNDED_TO
 
@@ -50,7 +50,7 @@ def cohort(findings: Findings) -> ReportTable:
             }
             counts = kind in ("outcome", "code") and row["count"] is not None and total
             about_gaps: Row = dict.fromkeys(["gaps", "sites_with_gaps", "sites_without_values"])
-            if kind != "outcome" and name and name not in seen:
+            if name in gaps and name not in seen:
                 sites = at_sites.get(name, [])
                 about_gaps = {
                     "gaps": gaps[name],
@@ -67,8 +67,9 @@ def cohort(findings: Findings) -> ReportTable:
 
     def characteristic(row: Row) -> str:
         if row["kind"] == "outcome":
-            return f"Outcome: {row['variable']}" + f", class {row['level']}" * (classes > 1)
-        return _NAMES.get(row["kind"]) or " = ".join(filter(None, [row["variable"], row["level"]]))
+            return f"Outcome: {row['variable']}"
+        name = " = ".join(filter(None, [row["variable"], row["level"]]))
+        return _NAMES.get(row["kind"]) or "Outcome: " * (row["variable"] not in features) + name
 
     def value(row: Row) -> str:
         if row["mean"] is not None:
@@ -78,7 +79,7 @@ def cohort(findings: Findings) -> ReportTable:
     def on_first_row(header: str, key: str) -> Column:
         return Column(header, lambda row: "" if row["sites_with_gaps"] is None else plain(row[key]))
 
-    classes = len(distinct(row["level"] for row in rows if row["kind"] == "outcome"))
+    features = {row["variable"] for row in findings.cohort if row["kind"] == "gaps"}
     columns = [
         *_data_column(findings),
         Column("Characteristic", characteristic, numeric=False),
@@ -171,14 +172,15 @@ def equations(findings: Findings) -> tuple[ReportTable, ReportTable]:
         number("A gap counts as", "gap_value", _figures),
     ]
     cell = findings.cell if findings.cell in tables else next(iter(tables), None)
-    rows, note = [], EQUATION_NOTE
+    rows, note, title = [], "", "Odds ratios and the equation"
+    notes = " ".join(distinct(EQUATION_NOTES[each.kind] for each in tables))
     if cell is not None:
         rows = tables[cell]
-        note = f"For {evidence.short_label(cell)}, run {rows[0]['run_id']}. {note}"
+        note = f"For {evidence.short_label(cell)}, run {rows[0]['run_id']}. "
+        note += EQUATION_NOTES[cell.kind]
+        title = "The equation" if cell.kind == "number" else title
     every = [row for own in tables.values() for row in own] if len(tables) > 1 else []
     return (
-        ReportTable("equation", "Odds ratios and the equation", note, rows, columns),
-        ReportTable(
-            "equations", "Every configuration's equation", EQUATION_NOTE, every, [*WHO, *columns]
-        ),
+        ReportTable("equation", title, note, rows, columns),
+        ReportTable("equations", "Every configuration's equation", notes, every, [*WHO, *columns]),
     )

@@ -28,7 +28,7 @@ from fedcvr_ray.analysis.wording import (
     rough,
     score,
 )
-from fedcvr_ray.measures import CALIBRATION
+from fedcvr_ray.measures import CALIBRATION, KIND_METRICS
 from fedcvr_ray.settings import DECLARED, NOISE_SETTINGS
 
 _SPREAD = f"Mean ± standard deviation over replicates. {SOME_RUNS}"
@@ -86,7 +86,9 @@ def performance(evidence: Evidence, rows: list[Row]) -> ReportTable:
     # Runs from before `within_auc` have only the unweighted mean of the sites' AUCs.
     within = "within_auc" if "within_auc" in evidence.tables.runs else "site_auc"
     at_threshold = ("f1", "precision", "recall", "accuracy")
-    others = distinct([evidence.metric, "auc", within, *CALIBRATION, *at_threshold])
+    others = evidence.measured(
+        [evidence.metric, *_of_other_kinds(evidence), "auc", within, *CALIBRATION, *at_threshold]
+    )
     columns = [
         *WHO,
         Column("Runs", _finished),
@@ -101,7 +103,7 @@ def performance(evidence: Evidence, rows: list[Row]) -> ReportTable:
 
 def ablation(evidence: Evidence, rows: list[Row]) -> ReportTable:
     """Named arms with what sets each apart. Without arms, only how the runs converged."""
-    metrics = [*distinct([evidence.metric, "f1"]), "rounds_to_95", "late_stability"]
+    metrics = [*evidence.measured([evidence.metric, "f1"]), "rounds_to_95", "late_stability"]
     rows = [_only(row, metrics) for row in rows if not row["_cell"].is_baseline]
     for row in rows:
         row["changes"] = _changes(evidence, row["_cell"])
@@ -132,7 +134,9 @@ def sensitivity(evidence: Evidence, rows: list[Row]) -> ReportTable:
     quiet = {cell for cell in cells if cell.strategy in strategies and not cell.value("noise")[1]}
     shown = swept | quiet or set(cells)
     rows = [row for row in rows if row["_cell"] in shown]
-    metrics = distinct([evidence.metric, "auc", "f1", "recall"])
+    metrics = evidence.measured(
+        [evidence.metric, *_of_other_kinds(evidence), "auc", "f1", "recall"]
+    )
     rows = [_only(row, metrics) | {"sigma": row["_cell"].worst("sigma")} for row in rows]
     columns = [*WHO, number("σ", "sigma", rough), *EPSILONS, *map(mean_and_deviation, metrics)]
     note = f"{_SPREAD} σ and ε are the largest that any replicate had."
@@ -170,6 +174,10 @@ _VERDICT = Column(
     lambda row: row["verdict"] + ("" if row["equal_epsilon"] else ", unequal ε"),
     numeric=False,
 )
+
+
+def _of_other_kinds(evidence: Evidence) -> list[str]:
+    return [name for kind in evidence.kinds if kind != "binary" for name in KIND_METRICS[kind]]
 
 
 def _finished(row: Row) -> str:
