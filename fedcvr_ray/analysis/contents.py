@@ -6,7 +6,7 @@ from itertools import compress
 from fedcvr_ray.analysis.charts import board_charts, detail_charts, round_charts
 from fedcvr_ray.analysis.charts.chart import Chart
 from fedcvr_ray.analysis.charts.outcome_charts import outcome_charts
-from fedcvr_ray.analysis.charts.sweep_charts import sweep_charts
+from fedcvr_ray.analysis.charts.sweep_charts import error_by_attackers, sweep_charts
 from fedcvr_ray.analysis.evidence.cells import distinct
 from fedcvr_ray.analysis.evidence.comparisons import comparison_rows
 from fedcvr_ray.analysis.evidence.findings import Findings
@@ -17,7 +17,13 @@ from fedcvr_ray.analysis.prose.answer import answer_paragraphs
 from fedcvr_ray.analysis.prose.board import Answer, plain_answers
 from fedcvr_ray.analysis.prose.guarantees import privacy_paragraphs
 from fedcvr_ray.analysis.prose.methods import methods_paragraphs
-from fedcvr_ray.analysis.tables import board_tables, detail_tables, paper_tables, result_tables
+from fedcvr_ray.analysis.tables import (
+    board_tables,
+    detail_tables,
+    method_tables,
+    paper_tables,
+    result_tables,
+)
 from fedcvr_ray.analysis.tables.outcome_tables import outcome_table
 from fedcvr_ray.analysis.tables.table_files import ReportTable
 from fedcvr_ray.measures import MANY_SITES
@@ -86,8 +92,9 @@ def sections(evidence: Evidence) -> list[Section]:
         Section("The equation", tables=[equation], files_only=[equations]),
         Section(
             "Performance",
-            charts=sweeps,
+            charts=[*error_by_attackers(evidence), *sweeps],
             tables=[
+                method_tables.methods(evidence, settings),
                 result_tables.performance(evidence, summaries),
                 result_tables.sensitivity(evidence, summaries),
                 result_tables.significance(tests),
@@ -125,7 +132,7 @@ def sections(evidence: Evidence) -> list[Section]:
         Section(
             "Clients and cost",
             charts=[*detail_charts.partition(divisions), *detail_charts.cost(evidence)],
-            tables=[*clients, detail_tables.cost(evidence)],
+            tables=[method_tables.client_spread(evidence), *clients, detail_tables.cost(evidence)],
             files_only=clients_files,
         ),
         Section("Privacy", privacy_paragraphs(evidence) + [RULE] * (not evidence.info.public_data)),

@@ -1,4 +1,4 @@
-"""Charts as PNG and PDF files, one column of a paper wide. Only this module imports matplotlib."""
+"""Charts as PNG and PDF files. Only this module imports matplotlib."""
 
 import textwrap
 import warnings
@@ -24,6 +24,7 @@ from fedcvr_ray.analysis.charts.chart import Axis, Chart, Heat, Panel, Series, S
 
 # Lengths are in points, 72 to the inch.
 WIDTH = 252
+"""One column of a paper."""
 _FONT_SIZE, _LINE = 7, 8.5
 _LEGEND_KEY = 30
 _LONGEST_NAME = 135
@@ -63,26 +64,26 @@ _STYLE: dict[Any, Any] = {
 }
 
 
-def png_and_pdf(chart: Chart) -> tuple[bytes, bytes]:
+def png_and_pdf(chart: Chart, width: float = WIDTH) -> tuple[bytes, bytes]:
     png, pdf = BytesIO(), BytesIO()
-    with drawn(chart) as figure:
+    with drawn(chart, width) as figure:
         figure.savefig(png, format="png", pil_kwargs={"compress_level": 1})
         figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     return png.getvalue(), pdf.getvalue()
 
 
 @contextmanager
-def drawn(chart: Chart) -> Iterator[Figure]:
+def drawn(chart: Chart, width: float = WIDTH) -> Iterator[Figure]:
     """The chart as a figure. Our style replaces the caller's only inside this block."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # It is drawn as a box.
-        yield _figure(chart)
+        yield _figure(chart, width)
 
 
-def _figure(chart: Chart) -> Figure:
+def _figure(chart: Chart, full: float) -> Figure:
     """matplotlib places everything, but it neither wraps text nor chooses a figure's height."""
     panels, figure = chart.panels, Figure()
-    columns = min(len(panels), chart.columns or _columns(panels))
+    columns = min(len(panels), chart.columns or _columns(panels) * max(1, int(full // WIDTH)))
     rows = ceil(len(panels) / columns)
     placed = _draw_panels(figure, panels, rows, columns)
     shared = len(panels) > 1 and len({(panel.x, panel.y) for panel in panels}) == 1
@@ -91,8 +92,8 @@ def _figure(chart: Chart) -> Figure:
     names = [name for axes in figure.axes for name in _ticks(axes.yaxis).values()]
     gutter = 16 + max(map(_width, names), default=0)
     same_names = bool(panels[0].y.categories) and len({panel.y for panel in panels}) == 1
-    width = (WIDTH - gutter * (1 if shared or same_names else columns)) / columns - 6
-    height = min(0.45 * width + 42, 140, 350 / rows)
+    width = (full - gutter * (1 if shared or same_names else columns)) / columns - 6
+    height = min(0.45 * width + 42, 140 * max(1, full / WIDTH) ** 0.5, 350 / rows)
     if panels[0].y.categories:
         height = len(panels[0].y.categories) * (max(map(_height, names)) + 3)
 
@@ -105,15 +106,15 @@ def _figure(chart: Chart) -> Figure:
             axes.set_ylabel(_wrapped(panel.y.label, height + 20, 1))
             axes.tick_params(labelleft=not (same_names and at % columns))
     if shared:
-        figure.supxlabel(_wrapped(panels[0].x.label, WIDTH - 6, 1))
+        figure.supxlabel(_wrapped(panels[0].x.label, full - 6, 1))
     if shared and panels[0].y.label:
         figure.supylabel(_wrapped(panels[0].y.label, rows * height + 20, 1))
 
     below = 20 + max(_fit_x_labels(axes, panel.x, width) for panel, axes in placed)
     titles = [_height(axes.get_title()) + 9 for axes in figure.axes]
     total = sum(height + max(titles[at : at + columns]) for at in range(0, len(titles), columns))
-    total += below * (1 if shared else rows) + _draw_legend(figure, panels)
-    figure.set_size_inches(WIDTH / 72, total / 72)
+    total += below * (1 if shared else rows) + _draw_legend(figure, panels, full)
+    figure.set_size_inches(full / 72, total / 72)
     # A figure that owned the engine would be laid out again for each file.
     ConstrainedLayoutEngine(w_pad=2.5 / 72, h_pad=2.5 / 72, wspace=0, hspace=0).execute(figure)
     return figure
@@ -193,19 +194,19 @@ def _draw_heat(axes: Axes, heat: Heat, all_values: np.ndarray) -> None:
         )
 
 
-def _draw_legend(figure: Figure, panels: list[Panel]) -> float:
+def _draw_legend(figure: Figure, panels: list[Panel], full: float) -> float:
     """Draws one legend above the panels, with reference levels last, and returns its height."""
     series = sorted((each for panel in panels for each in panel.series), key=lambda s: s.x is None)
     styles = {each.label: each.style for each in series if each.label}
     if not styles:
         return 0
-    labels = [_wrapped(label, WIDTH - _LEGEND_KEY - 6, 2) for label in styles]
+    labels = [_wrapped(label, full - _LEGEND_KEY - 6, 2) for label in styles]
     widths = [_LEGEND_KEY + _width(label) for label in labels]
     legend = figure.legend(
         [Line2D([], [], **_line_options(style)) for style in styles.values()],
         labels,
         loc="outside upper left",
-        ncols=len(labels) if sum(widths) <= WIDTH else int(WIDTH // max(widths)),
+        ncols=len(labels) if sum(widths) <= full else int(full // max(widths)),
     )
     return legend.get_window_extent().height * 72 / figure.dpi + 5
 

@@ -2,8 +2,8 @@
 
 import base64
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import cache
 from html import escape
 from os import PathLike
@@ -12,17 +12,22 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from fedcvr_ray.analysis.contents import sections
-from fedcvr_ray.analysis.drawing import png_and_pdf
+from fedcvr_ray.analysis.drawing import WIDTH, png_and_pdf
 from fedcvr_ray.analysis.evidence.combining import combined
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.tables.table_files import as_csv, as_latex
 from fedcvr_ray.analysis.wording import counted
-from fedcvr_ray.errors import InputError
+from fedcvr_ray.errors import InputError, suggestion
+from fedcvr_ray.measures import ALL_METRICS
 from fedcvr_ray.results.disclosure import shareable_tables
+from fedcvr_ray.results.folder import STUDY_TABLES
 from fedcvr_ray.results.tables import Tables
+from fedcvr_ray.study.reading import display_names
 
 MOST_ROWS = 200
 """Of one table on the page. Its files hold every row."""
+NARROWEST, WIDEST = 2.5, 12
+"""Of a figure, in inches."""
 _MANIFEST = ".report-files"
 _OWN_FILE = re.compile(r"(figures|tables)/\w+\.(png|pdf|csv|tex)")
 
@@ -76,14 +81,32 @@ def write_report(studies: Sequence[Tables], folder: Path) -> Path:
     return make_report(studies).save(folder)
 
 
-def make_report(studies: Sequence[Tables]) -> Report:
-    """One report on the studies together."""
+def make_report(
+    studies: Sequence[Tables],
+    metric: str | None = None,
+    width: float | None = None,
+    names: Mapping[str, str] | None = None,
+) -> Report:
+    """One report on the studies together.
+
+    `metric` leads it, its figures are `width` inches wide, and `names` adds to the studies' own.
+    """
+    if width is not None and not NARROWEST <= width <= WIDEST:
+        raise InputError(
+            f"A width of {width:g} is not allowed. Give inches, from {NARROWEST} to {WIDEST}."
+        )
+    points = 72 * width if width else WIDTH
     if empty := [tables.info.name for tables in studies if tables.runs.empty]:
         raise InputError(f"{empty[0]}: no run has finished yet. Resume it with fedcvr tune.")
-    study = Evidence(combined([shareable_tables(tables) for tables in studies]))
+    arms = [arm for tables in studies for arm in tables.cells["arm"]]
+    names = display_names(names or {}, arms, "names")
+    shared = [shareable_tables(_as_asked(tables, metric, names)) for tables in studies]
+    study = Evidence(combined(shared))
     contents = sections(study)
     figures = {
-        chart.name: Figure(*png_and_pdf(chart)) for section in contents for chart in section.charts
+        chart.name: Figure(*png_and_pdf(chart, points))
+        for section in contents
+        for chart in section.charts
     }
     images = {name: base64.b64encode(figure.png).decode() for name, figure in figures.items()}
     tables = {}
@@ -97,8 +120,25 @@ def make_report(studies: Sequence[Tables]) -> Report:
         sections=contents,
         images=images,
         most_rows=MOST_ROWS,
+        wide=points > 1.4 * WIDTH,
     )
     return Report(page, figures, tables)
+
+
+def _as_asked(tables: Tables, metric: str | None, names: Mapping[str, str]) -> Tables:
+    if not (metric or names):
+        return tables
+    runs = tables.runs
+    known = [name for name in ALL_METRICS if name in runs and runs[name].notna().any()]
+    if metric and metric not in known:
+        raise InputError(
+            f"{tables.info.name} has no metric called {metric!r}.{suggestion(metric, known)} Use "
+            f"one of: {', '.join(known)}."
+        )
+    parts = {each.name: getattr(tables, each.name) for each in fields(Tables)}
+    parts["study_tables"] = {name: tables.study_table(name) for name in STUDY_TABLES}
+    parts["info"] = replace(tables.info, names={**tables.info.names, **names})
+    return Tables(**parts | {"runs": runs.assign(report_metric=metric) if metric else runs})
 
 
 @cache

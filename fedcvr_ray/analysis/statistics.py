@@ -24,12 +24,13 @@ def identity(evidence: Evidence, cell: CellResults) -> Row:
     """The columns that say which cell a row is about, with the axes as they were asked for."""
     axes = {
         f"{axis}_asked" if axis.startswith("epsilon") else axis: cell.asked[axis]
-        for axis in evidence.axes
+        for axis in evidence.info.axes
+        if axis != "strategy"
     }
     return {
         "cell": cell.asked["cell"],
         "arm": cell.asked["arm"] or "",
-        "strategy": cell.strategy,
+        "strategy": cell.typical["strategy"],
     } | axes
 
 

@@ -158,7 +158,9 @@ def level(name: str, value: Any) -> str:
         return f"{percent(value)} of patients"
     if name in ("arm", "strategy", "test", "rows"):
         return str(value)
-    if name in ("mechanism", "partition"):
+    if name in ("attackers", "stragglers"):
+        return f"{percent(value)} {name}" if value else f"no {name}"
+    if name in ("mechanism", "partition", "attack"):
         return f"{value} {name}"
     return f"{symbol(name)} = {plain(value)}"
 

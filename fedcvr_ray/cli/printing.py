@@ -81,7 +81,7 @@ def print_outcome(outcome: Outcome, out: Path, options: Options) -> None:
     for cell in evidence.cells[:MOST_ROWS]:
         own = by_cell[cell.asked["cell"]]
         rows.append(
-            _labels(cell.asked | {"arm": cell.arm}, cell.strategy)
+            _labels(cell.asked | {"arm": cell.arm}, cell.typical["strategy"])
             | _privacy(own)
             | {header: _mean(own, name, name in leading) for name, header in headers.items()}
             | ({} if alike else {"runs": counts[cell.asked["cell"]]})

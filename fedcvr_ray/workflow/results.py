@@ -1,5 +1,6 @@
 """What `run`, `sweep` and `load` return."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -63,11 +64,16 @@ class Results(Tables):
         """The label and risk of each of a run's test rows. They are never stored."""
         return self._origin.predictions(self._whole_id(run_id))
 
-    def report(self) -> "Report":
-        """The report, to show in a notebook or to `save`. It has the `figures` too."""
+    def report(
+        self,
+        metric: str | None = None,
+        width: float | None = None,
+        names: Mapping[str, str] | None = None,
+    ) -> "Report":
+        """The report, to show in a notebook or to `save`. It takes `fedcvr report`'s options."""
         from fedcvr_ray.analysis.report import make_report
 
-        return make_report([self])
+        return make_report([self], metric, width, names)
 
     def _whole_id(self, prefix: str | None) -> str:
         found = {each for each in self.runs["run_id"] if each.startswith(str(prefix or ""))}

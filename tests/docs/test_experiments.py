@@ -3,6 +3,8 @@
 import tomllib
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 
 import fedcvr_ray
@@ -11,17 +13,26 @@ from fedcvr_ray.study.reading import study_from
 from fedcvr_ray.workflow.in_process import run_study
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
+SHORTENED = (
+    "clients", "epsilon_patient", "client_dropout", "alpha", "site_count", "attackers", "partition",
+)  # fmt: skip
 
 
 @pytest.mark.parametrize("path", sorted(EXPERIMENTS.glob("*.toml")), ids=lambda path: path.stem)
 def test_a_study_runs_to_its_report(path, tmp_path):
     study = tomllib.loads(path.read_text("utf-8"))
     for level in (study, *study.get("arm", ())):
-        for name in ("clients", "epsilon_patient", "client_dropout", "alpha", "site_count"):
+        if "candidates" in level.get("search", {}):
+            level["search"]["candidates"] = 2
+        for name in SHORTENED:
             if isinstance(level.get(name), list):
                 level[name] = level[name][:2]
         if "holdout_by" in level:
             level["holdout"] = ["SWED", "NORW", "POLA"]
+    if path.stem == "school":  # Its data are not bundled.
+        columns = [*study["schema"]["features"], "score"]
+        values = np.random.default_rng(0).integers(1, 70, (200, len(columns)))
+        study["sites"] = pd.DataFrame(values, columns=columns).assign(school=[1, 2] * 100)
     tables = run_study(study_from(study, {"rounds": 2, "seed": 42}))
     assert set(tables.runs["status"]) == {"ok"}
     assert set(tables.runs["arm"]) == {arm["name"] for arm in study.get("arm", [{"name": ""}])}

@@ -24,7 +24,7 @@ from fedcvr_ray.analysis.evidence.cells import (
 )
 from fedcvr_ray.analysis.evidence.inference import Row
 from fedcvr_ray.analysis.evidence.study import Evidence
-from fedcvr_ray.analysis.wording import level, levels, listed, strategy_name
+from fedcvr_ray.analysis.wording import level, levels, listed
 
 MOST_PANELS = 12
 MOST_LINES = 10
@@ -90,16 +90,16 @@ def arrange(
     rest = [name for name in rest if name != varied]
 
     def label(cell: CellResults) -> str:
-        name = strategy_name(cell.strategy) if "arm" in rest else cell.name
+        name = evidence.method_name(cell) if "arm" in rest else cell.name
         value = cell.value(varied) if varied else None
         return name if varied is None or value is None else f"{name}, {level(varied, value)}"
 
     panels = by_setting(cells, rest)
     if one_line:
         panels = [
-            (setting | ({"strategy": strategy_name(name)} if strategies > 1 else {}), group)
+            (setting | ({"strategy": name} if strategies > 1 else {}), group)
             for setting, members in panels
-            for name, group in grouped(members, lambda cell: cell.strategy).items()
+            for name, group in grouped(members, evidence.method_name).items()
         ]
     kept = _thinned(panels, most)
     styles = _styles(evidence, [(label(cell), cell) for _, members in kept for cell in members])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,8 @@ from fedcvr_ray.analysis.wording import METRIC_NAMES, capital, plain, rounded_up
 MOST_OTHER_AXES = 3
 MOST_DOTS = 32
 _BARS = "Points are means and bars are one standard deviation over replicates."
+_ATTACKERS = "Share of attackers"
+_UNITS = {"client": "client", "patient": "patient", "record": "patient"}
 _LOST = Style(GREY, None, "o", hollow=True)
 Position = Callable[[CellResults], Any]
 
@@ -56,14 +59,12 @@ def setting_axis(label: str, values: list[Any], log: bool = False) -> tuple[Axis
 
 def _against_axes(evidence: Evidence, cells: list[CellResults]) -> Iterator[tuple[Chart, Facets]]:
     by_sigma = [cell for cell in cells if cell.noise and cell.noise[0] == "sigma"]
+    yield from _against(evidence, cells, "attackers", "attackers", _ATTACKERS)
     yield from _against(evidence, cells, "clients", "clients", "Clients")
     yield from _against(evidence, by_sigma, "noise", "sigma", "Noise multiplier σ", _noise_value)
-    for column, label in (("epsilon_patient", "True ε per patient"), ("epsilon", "True ε")):
-        if covered := [cell for cell in cells if math.isfinite(cell.worst(column) or math.inf)]:
-            yield from _against(evidence, covered, "noise", "epsilon", label, _spent(column))
-            break
+    yield from _against_epsilon(evidence, cells)
     others = [name for name in evidence.factors if name in evidence.axes]
-    others = [name for name in others if name not in ("clients", *SIZES)]
+    others = [name for name in others if name not in ("clients", "attackers", *SIZES)]
     for name in sorted(others, key=lambda name: name not in evidence.numeric_axes)[
         :MOST_OTHER_AXES
     ]:
@@ -74,8 +75,37 @@ def _noise_value(cell: CellResults) -> float:
     return cell.value("noise")[1]
 
 
-def _spent(column: str) -> Position:
-    return lambda cell: rounded_up(cell.worst(column) or 0)
+def _against_epsilon(
+    evidence: Evidence, cells: list[CellResults]
+) -> Iterator[tuple[Chart, Facets]]:
+    """The ε that the study asked for. A run that was given a σ stands at what it spent."""
+    asked = distinct(cell.noise[0] for cell in cells if cell.noise and cell.noise[0] != "sigma")
+    columns = asked if len(asked) == 1 else ["epsilon_patient", "epsilon"]
+    for column in columns:
+        if covered := [cell for cell in cells if math.isfinite(cell.worst(column) or math.inf)]:
+            units = distinct(_UNITS[cell.typical["privacy_unit"]] for cell in covered)
+            unit = "patient replaced" if column == "epsilon_patient" else " or ".join(units)
+            label = f"Privacy budget ε, for one {unit}"
+            yield from _against(evidence, covered, "noise", "epsilon", label, _budget(column))
+            return
+
+
+def _budget(column: str) -> Position:
+    def position(cell: CellResults) -> float:
+        asked = cell.noise and cell.noise[0] == column
+        return cell.noise[1] if asked and cell.noise else rounded_up(cell.worst(column) or 0)
+
+    return position
+
+
+def error_by_attackers(evidence: Evidence) -> list[Chart]:
+    """The Brier score, or a number's mean squared error, against the share of attackers."""
+    errors = copy(evidence)
+    errors.metric = "brier" if any(run.get("brier") for run in evidence.runs) else "mse"
+    cells = [cell for cell in evidence.full_size if errors.mean(cell) is not None]
+    found = _against(errors, cells, "attackers", "attackers", _ATTACKERS)
+    charts = [replace(chart, name="error_by_attackers") for chart, _ in found]
+    return charts * (errors.metric != evidence.metric)
 
 
 def _against(

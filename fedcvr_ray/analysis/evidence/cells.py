@@ -43,9 +43,13 @@ class CellResults:
         """Cells that ask for the same work in different words have the same runs."""
         self.typical = (self.ok or self.runs)[0]
         self.arm: str = self.asked["arm"] or ""
-        self.strategy: str = self.typical["strategy"]
         self.kind: str = self.typical.get("label_kind") or "binary"
-        self.is_baseline = is_baseline(self.strategy)
+        self.aggregator: str = self.typical.get("aggregator") or "mean"
+        self.strategy: str = self.typical["strategy"]
+        """With a rule other than the mean, it is another contender, such as fedavg+median."""
+        self.strategy += f"+{self.aggregator}" * (self.aggregator != "mean")
+        self.is_baseline = is_baseline(self.strategy) and not self.typical.get("sigma")
+        """Whether it is only a reference. A baseline that adds noise competes."""
         self.is_drawn = trains_on_a_draw(self.typical)
         """Whether it trains on only some of the sites or rows."""
         self.factors: Row = {}
@@ -73,7 +77,7 @@ class CellResults:
     def noise(self) -> tuple[str, float] | None:
         """The setting that chose the noise, and the value asked for."""
         target = self.typical.get("privacy_target") or "sigma"
-        value = self.asked.get(target)
+        value = self.typical.get("noise_asked") or self.asked.get(target)
         if value is None and (value := self.worst(target)) is not None and target != "sigma":
             value = float(f"{value:.3g}")  # Calibration stops just short of its target.
         return None if self.is_baseline or value is None else (target, value)

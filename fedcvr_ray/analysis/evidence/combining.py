@@ -7,7 +7,7 @@ import pandas as pd
 
 from fedcvr_ray.analysis.evidence.cells import distinct
 from fedcvr_ray.results.folder import STUDY_TABLES, TABLE_NAMES
-from fedcvr_ray.results.manifest import StudyInfo
+from fedcvr_ray.results.manifest import PART, StudyInfo
 from fedcvr_ray.results.tables import Tables
 from fedcvr_ray.settings import NOISE_SETTINGS
 
@@ -18,6 +18,7 @@ def combined(studies: Sequence[Tables]) -> Tables:
     axes = distinct(axis for study in studies for axis in study.info.axes)
     parts: dict[str, list[pd.DataFrame]] = {table: [] for table in (*TABLE_NAMES, *STUDY_TABLES)}
     compare, names, seen = [], _names(studies), set[str]()
+    shown: dict[str, str] = {}
     for name, study in zip(names, studies, strict=True):
 
         def renamed(arm: str, name: str = name) -> str:
@@ -35,6 +36,9 @@ def combined(studies: Sequence[Tables]) -> Tables:
                 frame = frame[~frame.run_id.isin(seen)]  # Two studies may hold the same run.
             parts[table].append(frame)
         seen.update(study.runs.run_id[study.runs.status == "ok"])
+        arms = {whole for arm in study.cells.arm for whole in (arm, arm.split(PART)[0])}
+        for key, text in study.info.names.items():
+            shown |= {renamed(key): renamed(text)} if key in arms else {key: text}
         compare += [each | {"arms": [*map(renamed, each["arms"])]} for each in study.info.compare]
     packages = distinct(package for study in studies for package in study.info.versions)
     info = StudyInfo(
@@ -48,6 +52,7 @@ def combined(studies: Sequence[Tables]) -> Tables:
             for package in packages
         },
         command="\n".join(study.info.command for study in studies),
+        names=shown,
     )
     frames = {
         table: pd.concat([frame for frame in found if len(frame)] or found, ignore_index=True)

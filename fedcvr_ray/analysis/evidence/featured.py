@@ -9,6 +9,7 @@ from fedcvr_ray.analysis.evidence.inference import Row
 from fedcvr_ray.analysis.evidence.standings import ranked
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.results.assembly import records
+from fedcvr_ray.settings import is_baseline
 
 WEAK_EPSILON = 10
 """An ε above this bounds an attacker's odds by over 20,000 to 1, which promises little."""
@@ -17,8 +18,8 @@ WEAK_EPSILON = 10
 def featured(evidence: Evidence, among: list[CellResults] | None = None) -> CellResults | None:
     """The best mean of those with the strongest guarantee that means something, or else no noise.
 
-    Whole federations of real rows, tested at every site, come before all others. Means of
-    different outcomes cannot be compared, so the study's first outcome does too.
+    Whole federations of real rows, tested at every site and not attacked, come before all others.
+    Means of different outcomes cannot be compared, so the study's first outcome does too.
     """
     pool = (evidence.federated or evidence.cells) if among is None else among
     cells = [cell for cell in pool if evidence.mean(cell) is not None]
@@ -28,6 +29,8 @@ def featured(evidence: Evidence, among: list[CellResults] | None = None) -> Cell
         epsilon = cell.worst("epsilon_patient") or math.inf
         strength = float(f"{epsilon:.2g}") if epsilon <= WEAK_EPSILON else math.inf
         unusual = (
+            is_baseline(cell.strategy),
+            bool(cell.typical.get("attackers")),
             cell.typical["holdout"] is not None,
             cell.is_drawn,
             cell.rows == "synthetic clients",

@@ -26,13 +26,13 @@ from fedcvr_ray.analysis.evidence.trajectories import (
 from fedcvr_ray.analysis.wording import levels, strategy_name
 from fedcvr_ray.measures import ALL_FIGURES, FINAL_FIGURES, KIND_METRICS
 from fedcvr_ray.results.assembly import records
+from fedcvr_ray.results.manifest import PART
 from fedcvr_ray.results.tables import Tables
 from fedcvr_ray.settings import NOISE_SETTINGS, Settings
 
-PART = " / "
-"""In an arm's name, this separates the whole from one of its parts."""
 SIZES = ("site_count", "row_share")
 """The settings that make a federation smaller."""
+_RULES = {"median": "median", "trimmed-mean": "trimmed mean", "krum": "Krum"}
 
 
 class Evidence:
@@ -63,11 +63,13 @@ class Evidence:
             if row["cell"] in by_cell
         ]
         self._join_parts()
+        for cell in self.cells:
+            cell.arm = self.info.names.get(cell.arm, cell.arm)
         self.arms = grouped(self.cells, lambda cell: cell.arm)
         self.strategies = distinct(cell.strategy for cell in self.cells)
         self.federated = [cell for cell in self.cells if not cell.is_baseline]
         self.baselines = [cell for cell in self.cells if cell.is_baseline]
-        self.axes = [axis for axis in self.info.axes if axis != "strategy"]
+        self.axes = [axis for axis in self.info.axes if axis not in ("strategy", "aggregator")]
         self._name_cells()
         self.factors = self._set_factors()
 
@@ -75,6 +77,14 @@ class Evidence:
         """These measures, once each, without the figures that none of its outcomes has."""
         own = {name for kind in self.kinds for name in (*KIND_METRICS[kind], *FINAL_FIGURES[kind])}
         return distinct(name for name in names if name in own or name not in ALL_FIGURES)
+
+    def strategy_name(self, strategy: str) -> str:
+        return self.info.names.get(strategy) or strategy_name(strategy)
+
+    def method_name(self, cell: CellResults) -> str:
+        """Its strategy, and any rule that takes the place of the mean."""
+        rule = f" + {_RULES[cell.aggregator]}" if cell.aggregator != "mean" else ""
+        return self.strategy_name(cell.typical["strategy"]) + rule
 
     def mean(self, cell: CellResults) -> float | None:
         return cell.estimate(self.metric).mean
@@ -207,7 +217,7 @@ class Evidence:
         )
         shared = {c.arm for c in self.cells if users[c.strategy] > 1}
         for cell in self.cells:
-            strategy = strategy_name(cell.strategy)
+            strategy = self.method_name(cell)
             if strategy == "pooled-logistic" and self.kinds == ["number"]:
                 strategy = "pooled-linear"
             if cell.arm and cell.arm not in mixed:

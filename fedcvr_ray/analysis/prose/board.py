@@ -45,7 +45,6 @@ from fedcvr_ray.analysis.wording import (
     scores,
     sizes,
     span,
-    strategy_name,
 )
 from fedcvr_ray.measures import CALIBRATION, LOWER_IS_BETTER
 from fedcvr_ray.results.disclosure import withholds_mean
@@ -95,14 +94,14 @@ def _which_model(findings: Findings) -> Iterator[Answer]:
     if cell is None:
         yield Answer("What was found?", " ".join(context.by_guarantee(evidence)))
         return
-    verdict = strategy_name(cell.strategy)
+    verdict = evidence.method_name(cell)
     if is_noised(cell):
         patient = cell.worst("epsilon_patient")
         verdict += f" with {_mechanism(cell)}, "
         verdict += f"at patient ε = {budget(patient)}" if holds(patient) else "with no patient ε"
     else:
         verdict += ", with no privacy guarantee"
-    said = (strategy_name(cell.strategy), cell.typical["mechanism"])
+    said = (evidence.method_name(cell), cell.typical["mechanism"])
     parts = re.split(", |: ", evidence.short_label(cell, without=["noise"]))
     if unsaid := [part for part in parts if part not in said]:
         verdict += f" ({', '.join(unsaid)})"

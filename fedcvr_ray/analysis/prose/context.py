@@ -20,7 +20,6 @@ from fedcvr_ray.analysis.wording import (
     score,
     scores,
     span,
-    strategy_name,
     symbol,
 )
 from fedcvr_ray.measures import CALIBRATION
@@ -152,7 +151,7 @@ def tuning(evidence: Evidence) -> list[str]:
     runs = [run for cell in evidence.federated for run in cell.runs]
     tuned = [run for run in runs if run.get("searched")]
     rivals = len({cell.name for cell in evidence.federated}) > 1
-    sentences = _fixed_rates(evidence.federated) if rivals else []
+    sentences = _fixed_rates(evidence) if rivals else []
     if not tuned:
         return sentences
 
@@ -172,8 +171,9 @@ def tuning(evidence: Evidence) -> list[str]:
     return sentences
 
 
-def _fixed_rates(cells: list[CellResults]) -> list[str]:
+def _fixed_rates(evidence: Evidence) -> list[str]:
     """Where the server rates came from, in the cells that searched no rate."""
+    cells = evidence.federated
 
     def at_default(cell: CellResults) -> bool:
         default = StrategyChoice(cell.strategy, BUILT_IN[cell.strategy]).defaults["server_lr"]
@@ -186,7 +186,7 @@ def _fixed_rates(cells: list[CellResults]) -> list[str]:
     ]
     # One rate that is not the default shows that somebody chose them.
     if no_rule and all(map(at_default, no_rule)):
-        untuned = [strategy_name(cell.strategy) for cell in no_rule]
+        untuned = [evidence.method_name(cell) for cell in no_rule]
         some = " under the local mechanism" * any(
             BY_MECHANISM[cell.typical["mechanism"]] != {} for cell in fixed
         )

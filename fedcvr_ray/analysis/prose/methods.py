@@ -5,8 +5,9 @@ import math
 from fedcvr_ray.analysis.evidence.cells import CellResults, distinct, grouped
 from fedcvr_ray.analysis.evidence.inference import Row
 from fedcvr_ray.analysis.evidence.study import Evidence
+from fedcvr_ray.analysis.prose.conditions import conditions_paragraph
 from fedcvr_ray.analysis.prose.outcomes import outcome_methods
-from fedcvr_ray.analysis.wording import counted, listed, plain, strategy_name
+from fedcvr_ray.analysis.wording import counted, listed, plain
 from fedcvr_ray.privacy.statement import methods_paragraph
 
 _UNITS = {
@@ -19,10 +20,13 @@ _UNITS = {
 def methods_paragraphs(evidence: Evidence) -> list[str]:
     by_mechanism = grouped(evidence.federated, lambda cell: cell.typical["mechanism"])
     paragraphs = [
-        _training(cells, f"Under the {name} mechanism, the" if len(by_mechanism) > 1 else "The")
+        _training(
+            evidence, cells, f"Under the {name} mechanism, the" if len(by_mechanism) > 1 else "The"
+        )
         for name, cells in by_mechanism.items()
     ]
     paragraphs += outcome_methods(evidence)
+    paragraphs += conditions_paragraph(evidence)
     private = [c for c in evidence.federated if c.ok and math.isfinite(c.typical["epsilon"])]
     for same in grouped(private, lambda cell: cell.typical["mechanism"]).values():
         cell = min(same, key=lambda cell: cell.worst("epsilon") or math.inf)
@@ -53,7 +57,7 @@ def _draws_and_folds(evidence: Evidence) -> list[str]:
     return [" ".join(sentences)] * bool(sentences)
 
 
-def _training(cells: list[CellResults], opening: str) -> str:
+def _training(evidence: Evidence, cells: list[CellResults], opening: str) -> str:
     runs = [run for cell in cells for run in cell.runs]
 
     def values(name: str, some: list[Row] = runs) -> str:
@@ -70,7 +74,8 @@ def _training(cells: list[CellResults], opening: str) -> str:
     ]
     by_strategy = grouped(runs, lambda run: run["strategy"])
     strategies = [
-        strategy_name(name) + (f" (rate {rate})" if (rate := values("server_lr", own)) else "")
+        evidence.strategy_name(name)
+        + (f" (rate {rate})" if (rate := values("server_lr", own)) else "")
         for name, own in by_strategy.items()
     ]
     seeds = distinct(run["seed"] for run in runs)

@@ -24,6 +24,12 @@ _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
 _LATEX_LETTERS = "ÀÁÂÃÄÅÆÇÈÉÊËÌÍÎÏÑÒÓÔÕÖØÙÚÛÜÝßàáâãäåæçèéêëìíîïñòóôõöøùúûüýÿČčŁłŃńŘřŚśŠšŽžŐőŰű"
 
 
+class Bold(str):
+    """A cell's text that the page and LaTeX set in bold."""
+
+    is_bold = True
+
+
 @dataclass(frozen=True)
 class Column:
     header: str
@@ -95,7 +101,8 @@ def _never_a_formula(value: Any) -> Any:
 
 
 def _latex(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9 .,:;()=+/'!?@-]", lambda match: _latex_character(match[0]), text)
+    safe = re.sub(r"[^A-Za-z0-9 .,:;()=+/'!?@-]", lambda match: _latex_character(match[0]), text)
+    return rf"\textbf{{{safe}}}" if isinstance(text, Bold) else safe
 
 
 def _latex_character(character: str) -> str:
