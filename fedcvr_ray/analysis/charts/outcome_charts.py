@@ -42,7 +42,7 @@ def _survival(outcome: Outcome) -> Iterator[Chart]:
         Series(label, style, *np.c_[[0, 0], points])
         for name, label, style in (
             ("mean_risk", "mean predicted", replace(_MODEL, marker="")),
-            ("observed_risk", "Kaplan-Meier", Style("#000000", None, "s", hollow=True)),
+            ("observed_risk", "Kaplan-Meier", Style("#000000", None, "s")),
         )
         if (points := _points(outcome, name)).size
     ]
@@ -72,7 +72,7 @@ def _confusion(outcome: Outcome) -> Iterator[Chart]:
     grid = [[counts.get((observed, predicted)) for predicted in names] for observed in names]
     texts = [[MISSING if count is None else f"{count:,.0f}" for count in row] for row in grid]
     if any(MISSING in row for row in texts):
-        caption += " A dash is withheld, since it rests on too few people or would give that away."
+        caption += " A blank rests on too few people, or would give such a count away."
     x, y = (Axis(f"{side} class", categories=tuple(names)) for side in ("Predicted", "Observed"))
     yield Chart("confusion", caption, [Panel("", x, y, heat=Heat(np.array(grid, float), texts))])
 

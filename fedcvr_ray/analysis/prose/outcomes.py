@@ -47,7 +47,7 @@ def what_it_means(cell: CellResults, leading: str) -> list[str]:
     if cell.kind == "binary":
         return []
     sentences = ["A concordance of 0.5 is chance, and 1 is perfect."] * (leading == "c_index")
-    sentences += ["An R² of 0 is the mean's, and 1 is perfect."] * (leading == "r2")
+    sentences += ["An R² of 0 is no better than the mean, and 1 is perfect."] * (leading == "r2")
     if others := main_figures(cell, but=leading):
         sentences.append(f"It has {others}.")
     if (error := mean("mse")) is not None:
