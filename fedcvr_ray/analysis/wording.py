@@ -51,10 +51,15 @@ def fixed(value: float | None, digits: int = 3, sign: str = "") -> str:
     return MISSING if value is None else f"{value:{sign}z.{digits}f}".replace("-", "−")
 
 
+def decimals_for(size: float) -> int:
+    """Those that give four figures. A figure in the label's own unit may be of any size."""
+    return max(0, 3 - math.floor(math.log10(abs(size) or 1)))
+
+
 def score(value: float | None, metric: str = "auc", sign: str = "") -> str:
     """A metric's value, with as many decimals as suit it."""
-    if value and metric == "mse":  # It is in the label's own unit, which may be of any size.
-        return fixed(value, max(0, 3 - math.floor(math.log10(abs(value)))), sign)
+    if value and metric in ("mse", "mean_residual"):
+        return fixed(value, decimals_for(value), sign)
     return fixed(value, _DECIMALS.get(metric, 3), sign)
 
 

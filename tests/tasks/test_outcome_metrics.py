@@ -144,3 +144,15 @@ def test_the_gain_from_joining_is_in_each_kinds_own_loss(data, cohort, kind):
     assert everyone.loss_joined == pytest.approx(loss, 1e-5)
     assert everyone.loss_alone == pytest.approx(loss, 0.15)
     assert everyone.gain == pytest.approx(everyone.loss_alone - loss, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["number", "survival"])
+def test_the_equation_gives_the_predictions(data, cohort, kind):
+    results = fedcvr_ray.run(**data(kind), strategy="pooled-linear")
+    terms, row = results.coefficients, cohort.iloc[0]
+    slopes = terms.set_index("term").coefficient
+    score = slopes.age * row.age + slopes.marker * row.marker + slopes["sex=m"] * (row.sex == "m")
+    sums = terms.coefficient[terms.term == "intercept"].to_numpy() + score
+    by_hand = sums[0] if kind == "number" else 1 - np.prod(1 / (1 + np.exp(sums)))
+    assert results.model().predict(cohort[:1]).iloc[0, 1] == pytest.approx(by_hand, 1e-5)
+    assert terms.odds_ratio.notna().any() == (kind == "survival")

@@ -233,12 +233,14 @@ def by_site(findings: Findings) -> Iterator[Chart]:
         for name, label, level in (
             ("auc", "AUC", cell.estimate("within_auc").mean),
             ("observed_expected", "Observed/expected", 1),
+            ("mse", "Mean squared error", cell.estimate("mse").mean),
+            ("mean_residual", "Mean residual", 0),
         )
         if level is not None and any(row.get(name) is not None for row in rows)
     ]
     if panels:
         caption = (
-            f"Ranking and calibration at each site, for {evidence.short_label(cell)}. Shown: the "
+            f"The performance at each site, for {evidence.short_label(cell)}. Shown: the "
             f"{len(rows):,} of {len(every):,} sites that have at least {FEWEST_TEST_ROWS} test rows"
             f"{'' if evidence.info.public_data else ' and no small count'}."
         )

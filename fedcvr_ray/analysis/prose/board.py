@@ -278,7 +278,7 @@ def _each_outcome(evidence: Evidence) -> Iterator[Answer]:
     if len(found := outcomes(evidence)) > 1:
         figures = [(each.label, main_figures(each.cell)) for each in found]
         verdict = " ".join(f"For {label}: {text}." for label, text in figures if text)
-        grounds = f"The other answers are about {found[0].cell.typical['schema']}."
+        grounds = f"The answers above are about {found[0].cell.typical['schema']}."
         yield from [Answer("How well is each outcome predicted?", verdict, grounds)] * bool(verdict)
 
 

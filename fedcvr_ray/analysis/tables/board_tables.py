@@ -13,6 +13,7 @@ from fedcvr_ray.analysis.wording import (
     METRIC_NAMES,
     MISSING,
     capital,
+    decimals_for,
     fixed,
     level,
     percent,
@@ -33,8 +34,11 @@ _OVER_PATIENTS = (
 def _gain_table(
     findings: Findings, name: str, title: str, rows: list[Row], *first: Column
 ) -> ReportTable:
+    def text(row: Row, key: str, sign: str = "") -> str:
+        return fixed(row[key], decimals_for(row["loss_alone"] or 0.1), sign)
+
     def four(header: str, key: str, sign: str = "") -> Column:
-        return number(header, key, lambda value: fixed(value, 4, sign))
+        return Column(header, lambda row: text(row, key, sign))
 
     def ends(prefix: str) -> Column:
         return Column(
@@ -42,11 +46,11 @@ def _gain_table(
             lambda row: (
                 MISSING
                 if row[f"{prefix}low"] is None
-                else f"{fixed(row[f'{prefix}low'], 4)} to {fixed(row[f'{prefix}high'], 4)}"
+                else f"{text(row, f'{prefix}low')} to {text(row, f'{prefix}high')}"
             ),
         )
 
-    loss = capital(rows[0]["loss"]) if rows else ""
+    loss = capital(" or ".join(dict.fromkeys(row["loss"] for row in rows)))
     columns = [
         *first,
         count("Patients", "size"),
@@ -172,6 +176,10 @@ def travel(findings: Findings) -> ReportTable:
 def site_spread(evidence: Evidence, by_site: ReportTable) -> ReportTable:
     """The quantiles of a table that has too many sites to read."""
     names = {"auc": "AUC", "observed_expected": "Observed/expected", "calibration_slope": "Slope"}
+    own_kinds = (
+        evidence.measured(["c_index", "r2", "accuracy"]) if evidence.kinds != ["binary"] else []
+    )
+    names = {name: capital(METRIC_NAMES[name]) for name in own_kinds} | names
     rows = []
     for cell, own in grouped(by_site.rows, lambda row: row["_cell"]).items():
         row = about(evidence, cell) | {"sites": len(own)}

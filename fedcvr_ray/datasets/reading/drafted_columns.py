@@ -132,13 +132,16 @@ def draft_classes(column: Column, unknown: Sequence[Value]) -> Label:
 def draft_number_label(column: Column, unknown: Sequence[Value]) -> Label:
     named = _named(column, unknown)
     known = ~np.isin(column.numbers, [value for value in named if not isinstance(value, str)])
-    numeric = known.any() and len(column.words) <= len(column.numbers)
-    if not numeric or not (
-        scaled := _draft_number(column.numbers[known], column.number_people[known])
-    ):
+    if len(column.words) > len(column.numbers):
         raise InputError(
-            f"The label {column.name} does not hold numbers that differ between {FEWEST_PEOPLE} or "
-            "more people. Use another --kind, or name another column with --label."
+            f"The label {column.name} does not hold numbers: most of its cells are text. Remove "
+            "any units and thousands separators, or use --kind classes."
+        )
+    scaled = known.any() and _draft_number(column.numbers[known], column.number_people[known])
+    if not scaled:
+        raise InputError(
+            f"The label {column.name} differs in fewer than {FEWEST_PEOPLE} people. Name another "
+            "column with --label."
         )
     words = [word for word in column.words.unique().to_pylist() if word in GAP_NAMES]
     missing = tuple(dict.fromkeys([*named, *scaled.missing, *words]))

@@ -45,7 +45,7 @@ def label_column(cells: pa.ChunkedArray, label: Label, missing: Sequence[Value])
 
 def time_column(cells: pa.ChunkedArray, missing: Sequence[Value]) -> LabelColumn:
     read = _within(read_numbers(cells, {}, missing), (0, LARGEST), "")
-    return read._replace(expected="a length of time from 0 up, such as the days since entry")
+    return read._replace(expected="a length of time: a plain number from 0 up, with no unit")
 
 
 def _within(numbers: Numbers, limits: tuple[float, float] | None, noun: str) -> LabelColumn:
