@@ -131,9 +131,9 @@ def shareable_guarantee(row: Mapping[str, Any]) -> dict[str, float]:
     """The figures of a run's guarantee that must be rounded before they are shared.
 
     δ, and through it σ and ε, can count the roster, which less the labelled patients leaves the
-    unlabelled. Rounding an ε or δ up keeps it true.
+    unlabelled, and less another run's a small site. Rounding an ε or δ up keeps it true.
     """
-    if not row.get("unlabelled_rows"):
+    if not (row.get("unlabelled_rows") or row.get("holdout") or trains_on_a_draw(row)):
         return {}
     figures = {"delta": 1, "sigma": 3, "epsilon": 3, "epsilon_patient": 3, "privacy_mu": 3}
     return {name: up_to_figures(row[name], n) for name, n in figures.items() if row.get(name)}
@@ -197,7 +197,10 @@ def _study_table(frame: "pd.DataFrame", columns: tuple[str, ...]) -> "pd.DataFra
         shared[name] = shared[name].map(lambda value: float(f"{value:.3g}"))
     if "level" in columns:  # Its row stays, lest it be read as zero. A rare code's name does not.
         shared.loc[withheld, ["count", "mean", "std"]] = np.nan
-        withheld = withheld & (frame["kind"] == "code")
+        # To name the sites that have a feature's few gaps would nearly count them.
+        gaps, overall = frame["kind"] == "gaps", frame["site"].isna()
+        few = frame["variable"].isin(frame["variable"][gaps & overall & withheld])
+        withheld = (withheld & (frame["kind"] == "code")) | (gaps & ~overall & few)
     return shared[~withheld]
 
 

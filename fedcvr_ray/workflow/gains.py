@@ -99,12 +99,17 @@ class Gains:
             kept = members[split.sites] & np.isfinite(split.alone)
             tested.append(split.rows[kept])
             losses.append(np.array([split.alone, joined, adjusted])[:, kept])
-            splits.add(hash(tested[-1].tobytes()))
+            splits.add(hash(split.rows.tobytes()))
         if not any(map(len, tested)):
             return []
         common = {"splits": len(splits), "loss": task.loss_name}
         patients = self._patients_of(dataset, settings)
-        rows = _summaries(dataset, patients, np.concatenate(tested), np.hstack(losses), len(splits))
+        rows = _summaries(dataset, patients, np.concatenate(tested), np.hstack(losses))
+        if len(splits) == 1 and is_small(patients.by_class(split.rows)).any():
+            # One split's sums are those of its runs, whose tables withhold sites of their own.
+            whole = all(len(each) == len(split.rows) for each in tested)
+            for row in rows[whole:]:
+                row["withheld"] = True
         return [row | common for row in rows]
 
     def _outputs(self, identity: Identity, weights: Floats, split: _Split) -> Floats:
@@ -170,17 +175,13 @@ class Gains:
         return split
 
 
-def _summaries(
-    dataset: Dataset, patients: _Patients, rows: Integers, losses: Doubles, splits: int
-) -> list[Row]:
+def _summaries(dataset: Dataset, patients: _Patients, rows: Integers, losses: Doubles) -> list[Row]:
     """`losses` holds those alone, joined and adjusted, each time that one of `rows` was tested."""
     owners, count = patients.of_row[rows], len(patients.site)
     tested = np.flatnonzero(times := np.bincount(owners, minlength=count))
     means = np.array([np.bincount(owners, each, count)[tested] for each in losses]) / times[tested]
     site_of, people = patients.site[tested], patients.by_class(rows)
     sites, firsts = np.unique(site_of), site_of.searchsorted(np.arange(len(dataset.sites) + 1))
-    # One split's totals are those of its runs, which withhold sites by a rule of their own.
-    only_the_total = splits == 1 and is_small(people).any()
     bands = dict(_bands(sites, patients.sizes, people))
 
     def summary(scope: str, members: Integers, band: _Band | None, withheld: Any) -> Row:
@@ -197,10 +198,10 @@ def _summaries(
         }
 
     found = [summary("all", sites, None, False)]
-    found += [summary("band", members, band, only_the_total) for band, members in bands.items()]
+    found += [summary("band", members, band, False) for band, members in bands.items()]
     for band, members in bands.items():
         for at, hidden in enumerate(withheld_sites(people[:, members])):
-            found.append(summary("site", members[at : at + 1], band, hidden or only_the_total))
+            found.append(summary("site", members[at : at + 1], band, hidden))
     return found
 
 

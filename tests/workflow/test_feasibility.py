@@ -224,7 +224,7 @@ def test_a_private_equation_gives_the_risks_and_no_interval_or_rare_code(hospita
 def test_the_cohort_equals_pandas_and_is_shared_without_small_counts(hospitals, study):
     rows = hospitals([3, 57, 403])
     rows.loc[[5, 6, *range(100, 123)], "pressure"] = np.nan
-    rows.loc[200:206, "died"] = np.nan
+    rows.loc[200:206, "died"], rows.loc[[9, 99], "age"] = np.nan, np.nan
     results, known = study(rows), rows.dropna(subset="died")
 
     def figures(tables):
@@ -244,7 +244,9 @@ def test_the_cohort_equals_pandas_and_is_shared_without_small_counts(hospitals, 
         assert (whole["count"][key], shared["count"][key]) == pytest.approx(expected, nan_ok=True)
     moments = whole.loc[("", "number", "pressure", ""), ["mean", "std"]]
     assert tuple(moments) == pytest.approx((known.pressure.mean(), known.pressure.std()))
-    assert "H00" not in results.report().tables["cohort_by_site.csv"].decode()
+    files = {name: data.decode() for name, data in results.report().tables.items()}
+    assert "H00" not in files["cohort_by_site.csv"] and "age" not in files["cohort_by_site.csv"]
+    assert re.search(r"number,age,,[\d.]+,[\d.]+,,,,,\n", files["cohort.csv"])
 
 
 def test_the_epsilon_of_all_runs_together_equals_dp_accountings(hospitals, study):

@@ -1,5 +1,7 @@
 """What a paper about the model needs: the cohort, its gaps by site, and the equation."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from fedcvr_ray.analysis.evidence.cells import distinct, grouped
@@ -31,45 +33,38 @@ def _data_column(findings: Findings) -> list[Column]:
     return [words("Data", "data")] * (len(distinct(row["data"] for row in findings.cohort)) > 1)
 
 
+def _cohort_rows(figures: list[Row]) -> Iterator[Row]:
+    """One data set's overall figures. A feature's first row also tells of its gaps."""
+    overall = [row for row in figures if row["site"] is None]
+    total = next(row["count"] for row in overall if row["kind"] == "rows")
+    gaps = grouped((row for row in figures if row["kind"] == "gaps"), lambda row: row["variable"])
+    features = set(gaps)
+    for row in overall:
+        name, kind = row["variable"], row["kind"]
+        if kind == "gaps" and name not in gaps:
+            continue
+        shown = {key: row[key] for key in ("data", "kind", "variable", "level", "mean", "std")}
+        shown["count"] = None if kind == "gaps" else row["count"]
+        is_share = kind in ("outcome", "code") and row["count"] is not None and total
+        shown["share"] = row["count"] / total if is_share else None
+        shown |= dict.fromkeys(["gaps", "sites_with_gaps", "sites_without_values"])
+        shown |= {"_first": name in gaps, "_outcome": bool(name) and name not in features}
+        if name in gaps:
+            everywhere, *sites = gaps.pop(name)
+            if everywhere["count"] is not None:
+                empty = sum(site["level"] == "all" for site in sites)
+                shown |= {"sites_with_gaps": len(sites), "sites_without_values": empty}
+                shown["gaps"] = everywhere["count"]
+        yield shown
+
+
 def cohort(findings: Findings) -> ReportTable:
-    rows = []
-    for data, own in grouped(findings.cohort, lambda row: row["data"]).items():
-        overall = [row for row in own if row["site"] is None]
-        total = next(row["count"] for row in overall if row["kind"] == "rows")
-        gaps = {row["variable"]: row["count"] for row in overall if row["kind"] == "gaps"}
-        at_sites = grouped(
-            (r for r in own if r["kind"] == "gaps" and r["site"]), lambda r: r["variable"]
-        )
-        seen = set()
-        for row in overall:
-            name, kind = row["variable"], row["kind"]
-            if kind == "gaps" and name in seen:
-                continue
-            figures = {
-                key: None if kind == "gaps" else row[key] for key in ("count", "mean", "std")
-            }
-            counts = kind in ("outcome", "code") and row["count"] is not None and total
-            about_gaps: Row = dict.fromkeys(["gaps", "sites_with_gaps", "sites_without_values"])
-            if name in gaps and name not in seen:
-                sites = at_sites.get(name, [])
-                about_gaps = {
-                    "gaps": gaps[name],
-                    "sites_with_gaps": len(sites),
-                    "sites_without_values": sum(site["level"] == "all" for site in sites),
-                }
-                seen.add(name)
-            rows.append(
-                {"data": data, "kind": kind, "variable": name, "level": row["level"]}
-                | figures
-                | {"share": row["count"] / total if counts else None}
-                | about_gaps
-            )
+    by_data = grouped(findings.cohort, lambda row: row["data"])
+    rows = [row for figures in by_data.values() for row in _cohort_rows(figures)]
 
     def characteristic(row: Row) -> str:
-        if row["kind"] == "outcome":
-            return f"Outcome: {row['variable']}"
-        name = " = ".join(filter(None, [row["variable"], row["level"]]))
-        return _NAMES.get(row["kind"]) or "Outcome: " * (row["variable"] not in features) + name
+        name = row["variable"] + f" = {row['level']}" * (row["kind"] == "code")
+        return _NAMES.get(row["kind"]) or "Outcome: " * row["_outcome"] + name
 
     def value(row: Row) -> str:
         if row["mean"] is not None:
@@ -77,9 +72,8 @@ def cohort(findings: Findings) -> ReportTable:
         return plain(row["count"]) + f" ({percent(row['share'])})" * (row["share"] is not None)
 
     def on_first_row(header: str, key: str) -> Column:
-        return Column(header, lambda row: "" if row["sites_with_gaps"] is None else plain(row[key]))
+        return Column(header, lambda row: plain(row[key]) if row["_first"] else "")
 
-    features = {row["variable"] for row in findings.cohort if row["kind"] == "gaps"}
     columns = [
         *_data_column(findings),
         Column("Characteristic", characteristic, numeric=False),
