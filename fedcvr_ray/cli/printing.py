@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fedcvr_ray.analysis.evidence.cells import CellResults
 from fedcvr_ray.analysis.evidence.findings import Findings
 from fedcvr_ray.analysis.evidence.standings import standings
 from fedcvr_ray.analysis.evidence.study import Evidence
@@ -82,6 +83,7 @@ def print_outcome(outcome: Outcome, out: Path, options: Options) -> None:
         own = by_cell[cell.asked["cell"]]
         rows.append(
             _labels(cell.asked | {"arm": cell.arm}, cell.typical["strategy"])
+            | ({"held out": _held_out(cell)} if "test" in evidence.factors else {})
             | _privacy(own)
             | {header: _mean(own, name, name in leading) for name, header in headers.items()}
             | ({} if alike else {"runs": counts[cell.asked["cell"]]})
@@ -121,6 +123,10 @@ def _labels(cell: Mapping[Any, Any], strategy: str) -> dict[str, str]:
         | {"strategy": strategy}
         | {name: _text(value) for name, value in cell.items() if name not in skipped}
     )
+
+
+def _held_out(cell: CellResults) -> str:
+    return "-" if cell.typical["holdout"] is None else cell.test.removesuffix(" held out")
 
 
 def _privacy(runs: pd.DataFrame) -> dict[str, str]:

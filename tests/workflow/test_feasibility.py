@@ -142,13 +142,15 @@ def test_the_stroke_trials_own_score_has_its_known_auc():
         ({"holdout_by": "stage"}, r"row \d+ .*column stage.*one value for each site"),
         ({"strategy": "column:died"}, "is the label"),
         ({"strategy": "column:region"}, "row 1 .*'R0' is not a number"),
+        ({"strategy": "column:coded"}, "row 8 .*-9 is not a risk"),
         ({"strategy": "column:"}, "names no column"),
         ({"strategy": "column:blank"}, "that column is empty"),
     ],
 )
 def test_what_cannot_be_done_is_refused(hospitals, study, settings, message):
+    rows = hospitals([30] * 3)
     with pytest.raises(InputError, match=message):
-        study(hospitals([30] * 3).assign(blank=np.nan), **settings)
+        study(rows.assign(blank=np.nan, coded=rows.truth.mask(rows.index == 7, -9)), **settings)
 
 
 def test_net_benefit_and_calibration_by_sex_follow_from_predictions(hospitals, study):

@@ -54,6 +54,8 @@ ABOUT_RIGHT = (0.9, 1.1)
 """The range in which a calibration slope or observed/expected is called about right."""
 WORTH_HAVING = 0.001
 """A net benefit of one true positive in a thousand patients."""
+SMALL_PLACE = 100
+"""Below this many rows, prediction intervals covered too seldom in simulations."""
 _MECHANISMS = {
     "secure": "secure aggregation",
     "record": "each hospital adding all its own noise",
@@ -268,10 +270,13 @@ def _usable(findings: Findings) -> Iterator[Answer]:
         grounds.append(f"For every 100 events that it predicts, {100 * ratio:.0f} happen.")
         grounds += _groups_at_fault(evidence, cell) if not faults else []
     grounds += _net_benefit(decision_curve(evidence, cell))
+    verdicts = [f"{verdict}."]
     for other in references_of(evidence, cell):
-        if score_column(other.strategy) or other.strategy == "site-prevalence":
+        if score_column(other.strategy):
+            verdicts += _against(evidence, cell, other)
+        elif other.strategy == "site-prevalence":
             grounds += _against(evidence, cell, other)
-    yield Answer("Is the model usable?", f"{verdict}.", " ".join(grounds))
+    yield Answer("Is the model usable?", " ".join(verdicts), " ".join(grounds))
 
 
 def _each_outcome(evidence: Evidence) -> Iterator[Answer]:
@@ -347,6 +352,8 @@ def _travel(findings: Findings) -> Iterator[Answer]:
         f"These are 95% prediction intervals, from the {len(finest.places):,} of {finest.total:,} "
         "that are large enough to judge."
     ]
+    if finest.places[len(finest.places) // 2]["rows"] < SMALL_PLACE:
+        grounds.append("Most of those are small, so the true range may be wider.")
     if folds is not finest:
         new = folds.auc.new
         grounds.append(

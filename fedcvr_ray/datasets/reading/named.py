@@ -156,4 +156,14 @@ def _scores(sheet: Sheet, name: str, schema: Schema) -> Doubles:
             f"{sheet.columns[position][row].as_py()!r} is not a number. Give a risk from 0 to 1, "
             "a number of points, or an empty cell.",
         )
-    return numbers.values
+    values = numbers.values
+    outside, inside = (values < 0) | (values > 1), (values > 0) & (values < 1)
+    # Taken for points, risks with a code such as -9 among them would rank quite wrongly.
+    if 0 < len(np.unique(values[outside])) <= 2 < len(np.unique(values[inside])) / 2:
+        row = int(outside.argmax())
+        fault = (
+            f"{values[row]:g} is not a risk from 0 to 1, as the others are. Empty the cell or, if "
+            "it means unknown, list it in the schema's `missing`."
+        )
+        raise sheet.cell_error(row, position, fault)
+    return values
