@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fedcvr_ray.arrays import Floats
-from fedcvr_ray.datasets.schema import Feature, Input
+from fedcvr_ray.datasets.schema import OTHER, Feature, Input
 from fedcvr_ray.measures import EQUATION_NOTES, FEWEST_PEOPLE
 from fedcvr_ray.settings import is_linear_model
-from fedcvr_ray.study.trained import TrainedModel
+from fedcvr_ray.study.trained import People, TrainedModel
 
 Z = 1.959964
 """The normal quantile of a 95% interval."""
@@ -37,24 +37,17 @@ def equation(trained: TrainedModel, weights: Floats) -> list[Term]:
     offsets = weights[inputs + 1 :].tolist()
     *slopes, bias = (weight * label.scale for weight in weights[: inputs + 1].tolist())
     errors = np.full(len(weights), np.nan) if trained.errors is None else trained.errors
-    features, intercept, terms = (
-        list(schema.features.items()),
-        bias + label.centre,
-        [],
-    )
+    features, intercept, terms = list(schema.features.items()), bias + label.centre, []
     for one, weight, error in zip(schema.inputs, slopes, errors.tolist(), strict=False):
         name, feature = features[one.position]
         if people and people.by_feature[name] < FEWEST_PEOPLE:
             continue  # It is a gap for nearly everyone, and a gap adds nothing.
-        common = feature.levels
-        if people and feature.codes:
-            counts = zip(common, people.by_code[name], strict=True)
-            common = [level for level, count in counts if count >= FEWEST_PEOPLE]
+        common = _common_levels(name, feature, people)
         coefficient = weight / feature.scale
         intercept -= coefficient * feature.centre
         if feature.kind == "code" and len(common) < min(2, len(feature.levels)):
             intercept += coefficient * sum(common)
-        elif one.level in common or one.level not in feature.levels:
+        elif one.level is None or one.level in common:
             with np.errstate(over="ignore"):
                 half = Z * error / feature.scale
                 ratio, *ends = np.exp(coefficient + np.array([0, -half, half])).tolist()
@@ -66,6 +59,15 @@ def equation(trained: TrainedModel, weights: Floats) -> list[Term]:
         pairs = zip(label.interval_ends, offsets, strict=True)
         return [Term("intercept", f"up to {end:g}", intercept + own) for end, own in pairs] + terms
     return [Term("intercept", "", intercept), *terms]
+
+
+def _common_levels(name: str, feature: Feature, people: People | None) -> list[float]:
+    """The codes that enough people have, with `OTHER` for the unlisted ones together."""
+    levels = [*feature.levels, *[OTHER] * feature.other]
+    if not (people and feature.codes):
+        return levels
+    counts = [*people.by_code[name], people.by_feature[name] - sum(people.by_code[name])]
+    return [level for level, count in zip(levels, counts, strict=False) if count >= FEWEST_PEOPLE]
 
 
 def _names(one: Input, feature: Feature, common: list[float]) -> tuple[str, str]:

@@ -70,7 +70,8 @@ def _who_trained(row: Mapping[str, Any]) -> str:
     cohort = row.get("clients_per_round")
     rate = min(1.0, cohort / row["clients"]) if cohort else row.get("participation", 1.0)
     who = "all taking part" if rate == 1 else f"each asked with probability {rate:.4g} (Poisson)"
-    return f"{row['clients']:,.0f} clients trained {rounds}, {who}."
+    clients = "One client" if row["clients"] == 1 else f"{row['clients']:,.0f} clients"
+    return f"{clients} trained {rounds}, {who}."
 
 
 def _guarantee(row: Mapping[str, Any]) -> str:

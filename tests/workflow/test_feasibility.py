@@ -20,6 +20,7 @@ from fedcvr_ray.analysis.evidence.standings import standings
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.prose.board import plain_answers
 from fedcvr_ray.analysis.prose.guarantees import together
+from fedcvr_ray.analysis.tables.paper_tables import equations
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.results.assembly import records
 from fedcvr_ray.results.disclosure import shareable_tables
@@ -221,6 +222,17 @@ def test_a_private_equation_gives_the_risks_and_no_interval_or_rare_code(hospita
     text = results.model().card + b"".join(report.tables.values()).decode()
     assert terms.low.isna().all() and "| 95% interval" not in text
     assert "stage=III" in text and not re.search(r"\bIV\b", text)
+
+
+def test_a_report_of_own_data_has_one_equation_and_no_term_for_a_few_others(hospitals, study):
+    rows = hospitals([300, 300]).replace({"stage": {"III": "I", "IV": "II"}})
+    rows.loc[:1, "stage"] = "rare"
+    features = {"stage": {"kind": "category", "codes": ["I", "II"], "other": True}}
+    arms = [{"name": "private", "rounds": 2} | PRIVATE, {"name": "pooled"}]
+    results = study(rows, {"features": features, "sex": None, "age": None}, arm=arms)
+    assert list(results.coefficients.term) == ["intercept", "stage=II"] * 2
+    shown, every = equations(Findings(Evidence(shareable_tables(results))))
+    assert {row["arm"] for row in shown.rows} == {"private"} and not every.rows
 
 
 def test_the_cohort_equals_pandas_and_is_shared_without_small_counts(hospitals, study):

@@ -29,7 +29,7 @@ def methods_paragraphs(evidence: Evidence) -> list[str]:
     paragraphs += conditions_paragraph(evidence)
     private = [c for c in evidence.federated if c.ok and math.isfinite(c.typical["epsilon"])]
     for same in grouped(private, lambda cell: cell.typical["mechanism"]).values():
-        cell = min(same, key=lambda cell: cell.worst("epsilon") or math.inf)
+        cell = min(same, key=lambda cell: (cell.is_drawn, cell.worst("epsilon") or math.inf))
         weakest = max(cell.ok, key=lambda run: run["epsilon"])
         example = f"For {cell.label}: " if len(evidence.cells) > 1 else ""
         paragraphs.append(example + methods_paragraph(weakest))
@@ -81,7 +81,7 @@ def _training(evidence: Evidence, cells: list[CellResults], opening: str) -> str
     seeds = distinct(run["seed"] for run in runs)
     return (
         f"{opening} model ({values('model')}) was trained on the {values('sites')} data with "
-        f"{values('preprocessing')} preprocessing, by {values('clients')} simulated clients "
+        f"{values('preprocessing')} preprocessing, by {values('clients')} simulated client{'s' * (values('clients') != '1')} "
         f"({values('partition')} partition), for {values('rounds')} rounds. In a round, a client "
         f"took {' or '.join(work)} of {values('client_optimizer')} at a rate of "
         f"{values('client_lr')}. The server used {listed(strategies, 12)}. Metrics are those of "

@@ -202,5 +202,8 @@ def site_spread(evidence: Evidence, by_site: ReportTable) -> ReportTable:
         "The median over sites, with the 10th and 90th percentiles. Much of the spread is the "
         "noise of small sites. The files below list the sites."
     )
+    if not evidence.info.public_data:
+        total = evidence.tables.sites.site.nunique()
+        note += f" Of the {total:,} sites, those with a small count in any replicate are left out."
     columns = [*WHO, count("Sites", "sites"), *map(spread, names)]
     return ReportTable(f"{by_site.name}_spread", by_site.title, note, rows, columns)

@@ -139,7 +139,10 @@ def site_sizes(findings: Findings) -> list[str]:
 
 
 def equations(findings: Findings) -> tuple[ReportTable, ReportTable]:
-    """That of the featured configuration, and all of them."""
+    """That of the featured configuration and, on a benchmark, all of them.
+
+    An equation is a model's weights. To publish more than the one would void its guarantee.
+    """
     evidence = findings.evidence
     by_cell = grouped(records(evidence.tables.coefficients), lambda row: row["cell"])
     tables = {
@@ -148,7 +151,7 @@ def equations(findings: Findings) -> tuple[ReportTable, ReportTable]:
             for row in by_cell[cell.asked["cell"]]
         ]
         for cell in evidence.cells
-        if cell.asked["cell"] in by_cell
+        if cell.asked["cell"] in by_cell and (evidence.info.public_data or cell is findings.cell)
     }
     columns = [
         words("Term", "term"),
