@@ -142,14 +142,21 @@ def _joining(findings: Findings) -> Iterator[Answer]:
     if joining.cell is not findings.cell:
         grounds.insert(0, f"This is for {evidence.short_label(joining.cell)}.")
     rows = joining.bands or [total]
+    verdict = f"{capital(_who_gains(joining))}."
     if any(outcome(row) == "lose" for row in rows):
+        if total["adjusted_gain"] is not None and "lose" not in [
+            outcome(row, "adjusted_") for row in rows
+        ]:
+            verdict += (
+                " No size clearly loses if each hospital adjusts the model to its own event rate."
+            )
         grounds.append("A hospital can lose through noise, or by differing from the others.")
     if total["adjusted_gain"] is not None and any(
         outcome(row) != outcome(row, "adjusted_") for row in rows
     ):
         grounds.append(
-            "If each hospital also shifts the model's average risk to fit its own patients, which "
-            f"shares nothing, then {_who_gains(joining, 'adjusted_')}."
+            "With the model's risks shifted to each hospital's own event rate, which shares "
+            f"nothing, {_who_gains(joining, 'adjusted_')}."
         )
     others = [
         findings.joinings[cell]
@@ -163,7 +170,7 @@ def _joining(findings: Findings) -> Iterator[Answer]:
         grounds.append(f"Joining does harm overall with {named if len(worse) < 3 else which}.")
     if not joining.bands:
         grounds.append("With one split, the sizes are withheld; give several seeds to see them.")
-    yield Answer("Should a hospital join?", f"{capital(_who_gains(joining))}.", " ".join(grounds))
+    yield Answer("Should a hospital join?", verdict, " ".join(grounds))
 
 
 def _change(row: Row) -> str:
@@ -222,7 +229,7 @@ def _how_many(findings: Findings) -> Iterator[Answer]:
             verdict += f" That is for {first.label}."
         by_need = grouped((each for each in others if each.can_tell), _needed)
         grounds = [
-            f"{capital(need)} for {listed((f'“{each.label}”' for each in own), 4)}."
+            f"For {listed((f'“{each.label}”' for each in own), 4)}: {need}."
             for need, own in list(by_need.items())[:5]
         ]
         if first.sufficient and (rows := first.sufficient[-1].estimate("training_rows").mean):

@@ -79,9 +79,10 @@ def _training(evidence: Evidence, cells: list[CellResults], opening: str) -> str
         for name, own in by_strategy.items()
     ]
     seeds = distinct(run["seed"] for run in runs)
+    clients = "client" if values("clients") == "1" else "clients"
     return (
         f"{opening} model ({values('model')}) was trained on the {values('sites')} data with "
-        f"{values('preprocessing')} preprocessing, by {values('clients')} simulated client{'s' * (values('clients') != '1')} "
+        f"{values('preprocessing')} preprocessing, by {values('clients')} simulated {clients} "
         f"({values('partition')} partition), for {values('rounds')} rounds. In a round, a client "
         f"took {' or '.join(work)} of {values('client_optimizer')} at a rate of "
         f"{values('client_lr')}. The server used {listed(strategies, 12)}. Metrics are those of "
