@@ -161,11 +161,11 @@ def level(name: str, value: Any) -> str:
         return counted(int(value), "site")
     if name == "row_share":
         return f"{percent(value)} of patients"
-    if name in ("arm", "strategy", "test", "rows"):
+    if name in ("arm", "strategy", "test", "rows", "attack"):
         return str(value)
     if name in ("attackers", "stragglers"):
         return f"{percent(value)} {name}" if value else f"no {name}"
-    if name in ("mechanism", "partition", "attack"):
+    if name in ("mechanism", "partition"):
         return f"{value} {name}"
     return f"{symbol(name)} = {plain(value)}"
 

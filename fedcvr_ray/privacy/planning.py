@@ -120,8 +120,9 @@ def update_noise(
     # Sampling at a rate divides the sum by it, and lowers the σ that an ε needs by about as much.
     sigma = math.sqrt(exposure.steps) / _separation(settings, exposure, delta)
     if targets is not None:  # The clients' variances add up.
-        each = [_separation(_asking(settings, own), exposure, delta) for own in targets.tolist()]
-        sigma = math.sqrt(exposure.steps * np.mean(np.power(each, -2.0)))
+        values, clients = np.unique(targets, return_counts=True)
+        each = [_separation(_asking(settings, own), exposure, delta) ** -2 for own in values]
+        sigma = math.sqrt(exposure.steps * np.average(each, weights=clients))
     deviation = sigma * mechanism.unit_clip * mechanism.noise_factor(sizes)
     if mechanism.by_patient:  # The noise is then added to gradients, at each step.
         deviation *= settings.client_lr * math.sqrt(exposure.steps_a_round)

@@ -10,7 +10,6 @@ from platform import python_version
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.measures import ALL_METRICS
-from fedcvr_ray.privacy.site_budgets import site_budgets
 from fedcvr_ray.results.manifest import Entry, Manifest, StudyInfo
 from fedcvr_ray.results.store import Store
 from fedcvr_ray.settings import Settings, is_baseline, score_column
@@ -18,6 +17,7 @@ from fedcvr_ray.study.cells import Cell, Replicate, expand, located
 from fedcvr_ray.study.planner import Identity, Planner
 from fedcvr_ray.study.resolver import unused_settings
 from fedcvr_ray.study.search import Choice, choose, needs_validation
+from fedcvr_ray.study.site_budgets import site_budgets
 from fedcvr_ray.study.sources import SOURCE_SETTINGS
 from fedcvr_ray.study.study import Study
 from fedcvr_ray.version import __version__

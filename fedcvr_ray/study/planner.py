@@ -27,7 +27,6 @@ from fedcvr_ray.privacy.planning import (
     public_key,
     update_noise,
 )
-from fedcvr_ray.privacy.site_budgets import site_budgets
 from fedcvr_ray.settings import Settings, is_linear_model, score_column
 from fedcvr_ray.strategies.aggregators import MOST_FOR_KRUM
 from fedcvr_ray.strategies.choice import StrategyChoice
@@ -36,6 +35,7 @@ from fedcvr_ray.strategies.recipes import equals_fedavg
 from fedcvr_ray.strategies.traits import Traits, Use
 from fedcvr_ray.streams import derive_key
 from fedcvr_ray.study.resolver import LONE_LEARNER, unused_settings
+from fedcvr_ray.study.site_budgets import site_budgets
 from fedcvr_ray.study.sources import Sources
 from fedcvr_ray.study.trained import model_name
 from fedcvr_ray.tasks.base import NEEDS_CLASSES, Task

@@ -11,11 +11,11 @@ from annotated_types import Interval
 
 from fedcvr_ray.errors import InputError, suggestion
 from fedcvr_ray.measures import MEASURES
-from fedcvr_ray.privacy.site_budgets import budgets_text
 from fedcvr_ray.results.manifest import PART
 from fedcvr_ray.settings import BASELINES, DECLARED, declared_with
 from fedcvr_ray.strategies.recipes import BUILT_IN
 from fedcvr_ray.study.ranges import DEFAULT_CANDIDATES, Range, read_range
+from fedcvr_ray.study.site_budgets import budgets_text
 from fedcvr_ray.study.sources import SOURCE_SETTINGS, Sources
 from fedcvr_ray.study.study import ALTERNATIVES, CANDIDATES, GRID, Level, Study
 from fedcvr_ray.study.values import checked

@@ -1,14 +1,14 @@
 """The setting `site_epsilon`. It is kept as one line of TOML, so that it fits a table's cell."""
 
 import json
-import math
 import re
 import tomllib
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any
 
 from fedcvr_ray.errors import InputError
+from fedcvr_ray.settings import Positive
+from fedcvr_ray.study.values import checked
 
 
 def budgets_text(given: Any, place: str) -> str | None:
@@ -22,13 +22,14 @@ def budgets_text(given: Any, place: str) -> str | None:
             f"{place}: site_epsilon = {given!r} is not allowed. Name each site once with its ε, as "
             """in cleveland=4,hungarian=2, and quote a name with spaces or dots: "St. Mary"=4."""
         ) from None
+    entries = []
     for site, value in table.items():
-        if isinstance(value, bool) or not (isinstance(value, Real) and 0 < float(value) < math.inf):
+        if isinstance(value, Mapping):
             raise InputError(
-                f"{place}: site_epsilon gives {site} the value {value!r}. Give a number above 0, "
-                "and put quotes around a name that has a dot."
+                f"{place}: site_epsilon has a dot after {site}. Put quotes around the site's name."
             )
-    entries = (f"{_key(str(site))} = {float(value)!r}" for site, value in table.items())
+        epsilon = checked(str(site), value, f"{place}, site_epsilon", Positive)
+        entries.append(f"{_key(str(site))} = {epsilon!r}")
     return ", ".join(sorted(entries)) or None
 
 
