@@ -410,7 +410,7 @@ def _more_clients(evidence: Evidence) -> Iterator[Answer]:
     changes = scores((each.change.mean for each in contrasts), sign="+")
     grounds = f"The mean {_metric(evidence)} changes by {changes}."
     if all(each.cell.rows == "real rows" for each in contrasts):
-        grounds += " The patients are the same, divided among more participants."
+        grounds += " The patients are the same, only divided more finely."
     yield Answer("Does the number of clients matter?", verdict, grounds)
 
 
