@@ -97,7 +97,7 @@ def _which_model(findings: Findings) -> Iterator[Answer]:
         yield Answer("What was found?", " ".join(context.by_guarantee(evidence)))
         return
     verdict = evidence.method_name(cell)
-    if is_noised(cell):
+    if is_noised(cell) or holds(cell.worst("epsilon")):  # A baseline can be private too.
         patient = cell.worst("epsilon_patient")
         verdict += f" with {_mechanism(cell)}, "
         verdict += f"at patient ε = {budget(patient)}" if holds(patient) else "with no patient ε"
