@@ -245,8 +245,8 @@ def _accounting(mechanism: Private, ledger: Ledger) -> str:
     else:
         method = "ε is exact for the composed Gaussian mechanism (Balle and Wang 2018)"
     opening = (
-        " It includes one release of the prevalence, from which the intercept started, with "
-        f"σ = {ledger.opening:.4g} on a bound of {OPENING_CLIP:g}."
+        " It includes one release of how common each outcome is, from which the intercept started, "
+        f"with σ = {ledger.opening:.4g} on a bound of {OPENING_CLIP:g}."
     )
     return f"{method}{mechanism.accounting_scope()}." + opening * (ledger.opening < math.inf)
 
