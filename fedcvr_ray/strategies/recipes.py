@@ -195,7 +195,7 @@ class Personal(FedAvg):
 
 @dataclass(frozen=True)
 class Ditto(Personal):
-    """FedAvg, and a second pass in which each client trains its own model (Li et al., 2021)."""
+    """FedAvg, and a second pass in which each client trains its own model (arXiv:2012.04221)."""
 
     def client_step(self, clients: Clients, weights: Floats, state: Floats) -> tuple[Floats, Any]:
         updates = clients.train(weights)
