@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from fedcvr_ray.algorithm.client_block import ClientBlock
+from fedcvr_ray.algorithm.diagnostics import diagnostics
 from fedcvr_ray.algorithm.round import rounds_in_process
 from fedcvr_ray.algorithm.run import Run
-from fedcvr_ray.algorithm.server import RoundResult, Server
+from fedcvr_ray.algorithm.server import Server
 from fedcvr_ray.arrays import ClientRows, Floats, Integers
 from fedcvr_ray.datasets.clients.layout import Layout
 from fedcvr_ray.privacy.mechanisms.base import Mechanism
@@ -48,12 +49,13 @@ def train_alone(
     `starts` is one vector for all the learners, or a row for each.
     """
     run = replace(_apart(run, rows.sizes, rounds[-1]), opening=None)
-    server, block = Server(run), ClientBlock([run], 0, len(rows.sizes), rows)
+    server, block = Server([run]), ClientBlock([run], 0, len(rows.sizes), rows)
     block.state[0][:] = starts
     first = server.first_state()._replace(rounds_done=rounds[0] - 1)
     for number, result in zip(rounds, rounds_in_process(server, block, first), strict=True):
-        assert isinstance(result, RoundResult), "The server is sent only zeros."
-        yield block.personal_weights(first.weights, number), result.diagnostics
+        assert result.log and not result.stopped, "The server is sent only zeros."
+        row = {name: values.item() for name, values in diagnostics(run, [result.log]).items()}
+        yield block.personal_weights(first.weights[0], number), row
 
 
 def first_weights(run: Run, rows: ClientRows) -> Floats:
@@ -67,11 +69,11 @@ def first_weights(run: Run, rows: ClientRows) -> Floats:
         key = derive_key(run.opening.key, "learner", learner)
         opening = _for_everyone(replace(run.opening, key=key), own.sizes, 0)
         lone = replace(_apart(run, own.sizes, 0), opening=opening)
-        server = Server(lone)
+        server = Server([lone])
         block = ClientBlock([lone], 0, 1, _only_its_rows(own))
         (result,) = rounds_in_process(server, block, server.first_state())
-        assert isinstance(result, RoundResult), "Clipped labels cannot overflow."
-        starts.append(result.state.weights)
+        assert not result.stopped, "Clipped labels cannot overflow."
+        starts.append(result.state.weights[0])
     return np.array(starts)
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fedcvr_ray.algorithm.attacks import poisoned
 from fedcvr_ray.algorithm.exact_sum import add_clients, add_training, add_updates
-from fedcvr_ray.algorithm.messages import SUM_UNIT, Counts, Singles, StackReply, StackRequest
+from fedcvr_ray.algorithm.messages import SUM_UNIT, Counts, Reply, Request, Singles
 from fedcvr_ray.algorithm.opening import opening_rows, opening_run
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.arrays import ClientRows, Doubles, Floats, Integers
@@ -119,7 +119,7 @@ class ClientBlock:
         arrays = positions, runs, ids, sizes, steps, weights, weights / _unit_weight(self.run)
         return Chunk._make([*map(read_only, arrays), rows, private])
 
-    def for_round(self, request: StackRequest) -> "ClientBlock":
+    def for_round(self, request: Request) -> "ClientBlock":
         """This block or, in the opening round, the same clients with nothing but their labels."""
         run, rows = self.run, self.rows
         if request.round_number == 0:
@@ -133,10 +133,10 @@ class ClientBlock:
             self.state = self._first_state(lambda: request.weights[0])
         return self
 
-    def new_sums(self, request: StackRequest) -> "Sums":
+    def new_sums(self, request: Request) -> "Sums":
         return Sums(self, request.round_number)
 
-    def chunks(self, request: StackRequest) -> Iterable[Chunk]:
+    def chunks(self, request: Request) -> Iterable[Chunk]:
         """The block's clients among those asked, a few at a time."""
         chunks, schedule = self._asked(request), self.run.schedule
         if not schedule.stragglers:
@@ -146,7 +146,7 @@ class ClientBlock:
             for chunk in chunks
         )
 
-    def _asked(self, request: StackRequest) -> Iterable[Chunk]:
+    def _asked(self, request: Request) -> Iterable[Chunk]:
         if request.asked is None and self._all_chunks:
             return self._all_chunks
         positions, size, rows = self._positions(request.asked), self._chunk_size, self.rows
@@ -167,7 +167,7 @@ class ClientBlock:
         positions: Integers = runs * count + (ids - self.start)
         return positions[(ids >= self.start) & (ids < self.stop)]
 
-    def training(self, chunk: Chunk, request: StackRequest, sums: "Sums") -> "Training":
+    def training(self, chunk: Chunk, request: Request, sums: "Sums") -> "Training":
         return Training(self, chunk, request, sums.counts)
 
     def state_of(self, chunk: Chunk) -> Leaves:
@@ -193,9 +193,7 @@ class ClientBlock:
 class Training:
     """See `LocalTraining`. Under DP-SGD it holds a strategy to what the guarantee assumed."""
 
-    def __init__(
-        self, block: ClientBlock, chunk: Chunk, request: StackRequest, counts: Doubles
-    ) -> None:
+    def __init__(self, block: ClientBlock, chunk: Chunk, request: Request, counts: Doubles) -> None:
         self._block, self._chunk, self._counts, plan = block, chunk, counts, block.run.plan
         self._broadcast = request.broadcast
         self.ids, self.sizes, self.steps = chunk.ids, chunk.sizes, plan.plain_steps(chunk.steps)
@@ -290,11 +288,9 @@ class Sums:
             own = updates if self._has_rule else None
             self._singles.append(Singles(chunk.ids, own, sent))
 
-    def reply(self) -> StackReply:
+    def reply(self) -> Reply:
         reweighted = 0.0 if self._reweighted is None else self._reweighted[0]
-        return StackReply(
-            self._updates, self._magnitudes, self.counts, reweighted, tuple(self._singles)
-        )
+        return Reply(self._updates, self._magnitudes, self.counts, reweighted, tuple(self._singles))
 
 
 def _unit_weight(run: Run) -> float:

@@ -13,7 +13,7 @@ from fedcvr_ray.compiled import jit
 LARGEST_LOSS = 1e4
 """Keeps the sum of losses exact. Only a model far past saving comes near it."""
 AT = Counts._make(range(len(Counts._fields)))
-"""Each count's column in `StackReply.counts`."""
+"""Each count's column in `Reply.counts`."""
 
 
 @jit

@@ -1,14 +1,8 @@
-"""What passes between the server and the institutions.
-
-A server makes a `Request` and reads a `Reply`. Those of a stack of runs travel together, as arrays
-with a row for each run.
-"""
+"""What passes between the server and the institutions. Arrays have a row for each run."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
-
-import numpy as np
 
 from fedcvr_ray.arrays import Doubles, Floats, Integers
 from fedcvr_ray.errors import FedCVRError
@@ -23,27 +17,11 @@ LOSS_UNIT = 2.0**-16
 class Request(NamedTuple):
     round_number: int
     weights: Floats
-    clients: Integers
-    clip: float
-    broadcast: Any
-
-
-class StackRequest(NamedTuple):
-    round_number: int
-    weights: Floats
     clips: Doubles
     asked: Integers | None
     """Run `r`'s client `k` is `r * clients + k`, in order. None means everyone."""
     broadcast: Any
-    """The first run's. A strategy that broadcasts is never stacked with another."""
-
-    @classmethod
-    def of(cls, requests: Sequence[Request], clients: int) -> "StackRequest":
-        numbers, weights, cohorts, clips, broadcasts = zip(*requests, strict=True)
-        sizes, asked = list(map(len, cohorts)), None
-        if sum(sizes) < len(sizes) * clients:
-            asked = np.concatenate(cohorts) + np.repeat(np.arange(len(sizes)) * clients, sizes)
-        return cls(numbers[0], np.array(weights), np.array(clips), asked, broadcasts[0])
+    """A strategy that has one is alone in its stack."""
 
 
 class Counts(NamedTuple):
@@ -71,33 +49,20 @@ class Singles(NamedTuple):
 
 
 class Reply(NamedTuple):
-    update: Doubles
-    """The sum of each update times its share of the expected weight, in `SUM_UNIT`s."""
-    magnitude: float
-    """A bound on every partial sum of `update`; NaN if an update was not finite."""
-    counts: Counts
-    reweighted: Doubles | float
-    """As `update`, under the weights of the strategy's `reweight`, if it has one."""
-    singles: tuple[Singles, ...]
-
-
-class StackReply(NamedTuple):
-    """The sums are of whole numbers, so replies merge exactly."""
+    """Its sums are of whole numbers, so replies merge exactly."""
 
     updates: Doubles
+    """The sum of each update times its share of the expected weight, in `SUM_UNIT`s."""
     magnitudes: Doubles
+    """A bound on every partial sum of `updates`; NaN if an update was not finite."""
     counts: Doubles
+    """A column for each field of `Counts`."""
     reweighted: Doubles | float
+    """A lone run's `updates` under the weights of its strategy's `reweight`, if it has one."""
     singles: tuple[Singles, ...]
-    """These two are the first run's, like `StackRequest.broadcast`."""
 
-    def merged(self, other: "StackReply") -> "StackReply":
-        return StackReply._make(map(operator.add, self, other))
-
-    def of_each_run(self) -> Iterator[Reply]:
-        rows = zip(self.updates, self.magnitudes.tolist(), self.counts.tolist(), strict=True)
-        for update, magnitude, counts in rows:
-            yield Reply(update, magnitude, Counts._make(counts), self.reweighted, self.singles)
+    def merged(self, other: "Reply") -> "Reply":
+        return Reply._make(map(operator.add, self, other))
 
 
 class Failure(NamedTuple):

@@ -1,7 +1,7 @@
 """Stacks: runs that go through their rounds in step, so that one call trains all their clients.
 
-A small run's round costs less than a call does. Each run of a stack keeps its own server, and gets
-the same bits as it would alone.
+A small run's round costs less than a call does. Each run of a stack gets the same bits as it would
+alone.
 """
 
 from operator import attrgetter
@@ -10,8 +10,8 @@ from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.settings import DECLARED, NOISE_SETTINGS, STRATEGY_SETTINGS
 
 FREE_SETTINGS = frozenset({
-    "seed", "split_seed", "client_lr", "clip", *NOISE_SETTINGS, "delta",
-    "strategy", *STRATEGY_SETTINGS, "average_last", "measure_snr", "threshold",
+    "seed", "split_seed", "client_lr", "clip", *NOISE_SETTINGS, "delta", *STRATEGY_SETTINGS,
+    "threshold",
 })  # fmt: skip
 """The runs of a stack may differ in these. They share every other setting, and so any new one."""
 _shared_settings = attrgetter(*(name for name in DECLARED if name not in FREE_SETTINGS))
@@ -19,7 +19,8 @@ _shared_settings = attrgetter(*(name for name in DECLARED if name not in FREE_SE
 
 def can_stack(run: Run) -> bool:
     """Whether its clients take the plain step, on the kernel and on stored rows."""
-    if run.settings.attack or run.settings.stragglers:  # Who they are differs between seeds.
+    # Who attacks or straggles differs between seeds.
+    if run.settings.attack or run.settings.stragglers or run.settings.measure_snr:
         return False
     plain = not (run.traits.uses or run.traits.bytes_down) and run.plan.loss_table is None
     return plain and not run.model.trains_in_torch and not run.settings.rows_per_client

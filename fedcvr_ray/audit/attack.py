@@ -99,7 +99,7 @@ def audit(run: Run) -> Finding:
     canaries = Canaries(run.settings.seed, _clip(run), each, width)
     attacker: Callable[..., Strategy] = _MessageReader if reads_each else _ReleaseReader
     run = replace(run, strategy=StrategyChoice("the audit", lambda: attacker(run, canaries)))
-    server, block = Server(run), ClientBlock([run], 0, run.layout.clients, canaries.rows)
+    server, block = Server([run]), ClientBlock([run], 0, run.layout.clients, canaries.rows)
     for _ in rounds_in_process(server, block, server.first_state()):
         canaries.next_round()
 

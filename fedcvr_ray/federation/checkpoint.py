@@ -20,10 +20,6 @@ class Checkpoint(NamedTuple):
     seconds: float
     client_state: Leaves
 
-    def diagnostic_rows(self) -> list[dict[str, float]]:
-        columns = [column.tolist() for column in self.diagnostics.values()]
-        return [dict(zip(self.diagnostics, row, strict=True)) for row in zip(*columns, strict=True)]
-
 
 def save(point: Checkpoint) -> Saved | None:
     """None if a user's strategy keeps a kind of object that only pickle could store."""

@@ -7,7 +7,7 @@ from functools import partial, reduce
 import numpy as np
 
 from fedcvr_ray.algorithm.client_block import ClientBlock, RowSource, bounded
-from fedcvr_ray.algorithm.messages import Failure, StackReply, StackRequest, attempt
+from fedcvr_ray.algorithm.messages import Failure, Reply, Request, attempt
 from fedcvr_ray.algorithm.round import client_round
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.arrays import ClientRows, Floats, Integers, Table, joined
@@ -96,13 +96,13 @@ class Institution:
             self._matrices[key] = parts, np.concatenate(parts)
         return self._matrices[key][1]
 
-    def train(self, requests: Mapping[str, StackRequest]) -> dict[str, StackReply | Failure]:
+    def train(self, requests: Mapping[str, Request]) -> dict[str, Reply | Failure]:
         with np.errstate(all="ignore"):  # An overflow shows as a diverged run.
             return {name: attempt(self._answer, name, each) for name, each in requests.items()}
 
-    def _answer(self, stack_id: str, request: StackRequest) -> StackReply:
+    def _answer(self, stack_id: str, request: Request) -> Reply:
         blocks = self.blocks[stack_id]
-        return reduce(StackReply.merged, (client_round(block, request) for block in blocks))
+        return reduce(Reply.merged, (client_round(block, request) for block in blocks))
 
     def client_state(self, run_id: str) -> list[tuple[int, Leaves]]:
         """Returns each block's first client and its clients' state."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Sequence
 from typing import Literal, NamedTuple
 
 from fedcvr_ray.algorithm.run import Run
@@ -40,18 +40,18 @@ Placement = dict[str, list[PlacedShard]]
 
 SECONDS_WORTH_AN_ACTOR = 0.5
 """A further actor must save more time than it takes to start."""
-MOST_RUNS_IN_A_STACK = 32
+MOST_RUNS_IN_A_STACK = 128
 STACK_ROUND_SECONDS = 0.01
 """A stack whose round takes this long gains nothing from further runs."""
 STACKS_FOR_A_CORE = 3
 """With several cores, the institutions need some stacks to train while the driver steps others."""
 
 
-def stacks_of(runs: Sequence[Run], rounds_done: Mapping[str, int], cores: int) -> list[Stack]:
-    """Groups the runs that can go through their further rounds in step."""
+def stacks_of(runs: Sequence[Run], resumed: Container[str], cores: int) -> list[Stack]:
+    """Groups the runs that can go through their rounds in step. A `resumed` one goes on alone."""
     alike = defaultdict(list)
     for run in runs:
-        alike[stack_key(run), rounds_done[run.run_id]].append(run)
+        alike[run.run_id if run.run_id in resumed else stack_key(run)].append(run)
     fair = len(runs) if cores == 1 else len(runs) // (STACKS_FOR_A_CORE * cores)
     stacks: list[Stack] = []
     for members in alike.values():

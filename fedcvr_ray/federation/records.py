@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,8 +10,7 @@ import numpy as np
 from fedcvr_ray.algorithm.messages import Failure
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.algorithm.server import Diverged
-from fedcvr_ray.arrays import Floats, Table
-from fedcvr_ray.federation.checkpoint import Checkpoint
+from fedcvr_ray.arrays import Floats, Table, stacked
 from fedcvr_ray.results.record import RunRecord
 from fedcvr_ray.settings import NOISE_SETTINGS
 from fedcvr_ray.strategies.traits import Use
@@ -20,30 +20,45 @@ if TYPE_CHECKING:
     from fedcvr_ray.evaluation.evaluator import Evaluation
 
 
+@dataclass
+class History:
+    """What a run's rounds have yielded so far. Each table covers some of them."""
+
+    diagnostics: list[Table] = field(default_factory=list)
+    scores: list[Table] = field(default_factory=list)
+    seconds: float = 0.0
+
+
 def failed_record(run: Run, failure: Failure) -> RunRecord:
     return RunRecord(run.run_id, _summary(run) | {"status": "failed", "error": failure.message})
 
 
 def federated_record(
-    run: Run, end: Checkpoint, outcome: "Evaluation | Diverged | Failure", partition: Table
+    run: Run,
+    history: History,
+    outcome: "Evaluation | Diverged | Failure",
+    weights: Floats,
+    partition: Table,
 ) -> RunRecord:
     if isinstance(outcome, Failure):
         return failed_record(run, outcome)
-    rounds, done = dict(end.diagnostics), end.state.rounds_done
+    rounds = stacked(history.diagnostics)
+    done = len(rounds.get("train_loss", ()))
     totals = {
         "local_steps_total": int(np.sum(rounds.pop("local_steps", 0))),
         "bytes_sent": int(np.sum(rounds.get("bytes_sent", 0))),
         "rounds_withheld": int(np.sum(rounds.pop("withheld", 0))),
-        "train_seconds": end.seconds,
+        "train_seconds": history.seconds,
     }
     tables = {}
     if done > 0 and not run.validating:
         counts = {name: rounds[name].astype(np.int64) for name in ("participants", "bytes_sent")}
         spent = {"epsilon": run.guarantee.epsilon_by_round[:done]}
-        tables["rounds"] = {"round": np.arange(1, done + 1)} | rounds | counts | end.scores | spent
+        scores = stacked(history.scores)
+        tables["rounds"] = {"round": np.arange(1, done + 1)} | rounds | counts | scores | spent
     if partition:
         tables["partition"] = partition
-    return _record(run, outcome, totals, tables, end.state.model)
+    return _record(run, outcome, totals, tables, weights)
 
 
 def baseline_record(run: Run, result: "BaselineResult | Failure", seconds: float) -> RunRecord:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from fedcvr_ray.algorithm.messages import Failure, StackReply, StackRequest
+from fedcvr_ray.algorithm.messages import Failure, Reply, Request
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.arrays import Floats, Table, stacked
 from fedcvr_ray.federation.placement import Actors, Stack, evaluation_worker_count, place
@@ -31,7 +31,7 @@ else:
     Institution = LazyClass("fedcvr_ray.federation.institution", "Institution")
 
 Value = TypeVar("Value")
-Answer = StackReply | Failure
+Answer = Reply | Failure
 
 
 class WorkerGroup:
@@ -56,7 +56,7 @@ class WorkerGroup:
         self._evaluated_by = {run.run_id: f"evaluation #{i % count}" for i, run in enumerate(runs)}
         self._trained_by: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         """For each stack, its institutions and the seconds that each spends on a round of it."""
-        self._waiting: dict[str, dict[str, StackRequest]] = defaultdict(dict)
+        self._waiting: dict[str, dict[str, Request]] = defaultdict(dict)
         self._waiting_seconds: dict[str, float] = defaultdict(float)
         self._running: dict[Future[dict[str, Answer]], str] = {}
         self._replies: dict[str, list[Answer]] = defaultdict(list)
@@ -109,7 +109,7 @@ class WorkerGroup:
         schema = self.data.description.schema
         return self._institution(name).submit(Institution.open, assignments, schema, *sites)
 
-    def ask(self, stack_id: str, request: StackRequest) -> None:
+    def ask(self, stack_id: str, request: Request) -> None:
         """Queues one round of a stack. Its reply comes from `replies`."""
         for name, seconds in self._trained_by[stack_id].items():
             self._waiting[name][stack_id] = request
@@ -213,8 +213,8 @@ class WorkerGroup:
 
 def _merged(total: Answer, others: list[Answer]) -> Answer:
     for reply in others:
-        if isinstance(total, StackReply):
-            total = total.merged(reply) if isinstance(reply, StackReply) else reply
+        if isinstance(total, Reply):
+            total = total.merged(reply) if isinstance(reply, Reply) else reply
     return total
 
 

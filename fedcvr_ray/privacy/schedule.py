@@ -38,6 +38,11 @@ class Schedule:
     def expected_cohort(self) -> float:
         return self.rate * self.clients
 
+    @property
+    def is_full(self) -> bool:
+        """Whether every client answers in every round."""
+        return self.rate == 1 and not self.dropout
+
     def cohort(self, round_number: int) -> Cohort:
         asked = self.asked(round_number)
         if not self.dropout:

@@ -30,7 +30,7 @@ def test_every_client_is_placed_exactly_once(planned, clients, actors, cores, mo
 
 def test_each_institution_has_its_own_actors_and_the_large_one_several(planned):
     runs = planned(seed=range(12)).runs
-    placement = place(stacks_of(runs, {run.run_id: 0 for run in runs}, 2), "auto", 2, 99)
+    placement = place(stacks_of(runs, (), 2), "auto", 2, 99)
     sites = [{placed.shard.site for placed in own} for own in placement.values()]
     assert sorted(site for (site,) in sites) == [
         "cleveland", "framingham", "framingham", "hungarian", "long_beach_va", "switzerland",

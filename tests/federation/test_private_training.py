@@ -12,7 +12,7 @@ from scipy.special import expit, logit
 import fedcvr_ray
 from fedcvr_ray import InputError
 from fedcvr_ray.algorithm.client_block import ClientBlock
-from fedcvr_ray.algorithm.messages import SUM_UNIT, Request, StackRequest
+from fedcvr_ray.algorithm.messages import SUM_UNIT, Request
 from fedcvr_ray.algorithm.round import client_round
 from fedcvr_ray.arrays import ClientRows
 
@@ -28,10 +28,9 @@ def summed_gradient(run, clients):
     rows = ClientRows(
         features, np.zeros(len(index), np.float32), index, sizes.cumsum() - sizes, sizes
     )
-    request = Request(1, run.first_weights(), clients, math.inf, None)
-    block = ClientBlock([run], 0, len(sizes), rows)
-    (reply,) = client_round(block, StackRequest.of([request], len(sizes))).of_each_run()
-    total = reply.update * SUM_UNIT * run.mechanism.expected_weight
+    request = Request(1, run.first_weights()[None], np.array([math.inf]), clients, None)
+    reply = client_round(ClientBlock([run], 0, len(sizes), rows), request)
+    total = reply.updates[0] * SUM_UNIT * run.mechanism.expected_weight
     return total * run.settings.sampling_rate / -run.settings.client_lr
 
 

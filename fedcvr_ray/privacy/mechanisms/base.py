@@ -28,10 +28,10 @@ OPENING_CLIP = 0.5
 class CohortTotals(NamedTuple):
     """Sums over the clients that answered."""
 
-    clients: int
+    clients: float
     weight: float
     squared_weight: float
-    clipped: int
+    clipped: float
 
 
 class Release(NamedTuple):
