@@ -12,6 +12,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not os.environ.get("FEDCVR_TEST_SCRIPTS"):
+        pytest.skip("slow; set FEDCVR_TEST_SCRIPTS=1")
+
+
 @pytest.fixture(autouse=True)
 def no_outside_settings(monkeypatch):
     """A developer's own W&B or Ray settings must not send a test's runs anywhere."""

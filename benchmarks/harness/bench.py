@@ -65,6 +65,7 @@ class Bench:
         """Times a Python process. A variable given as None is unset."""
         command = [str(word) for word in (interpreter, *words)]
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("WANDB_", "RAY_"))}
+        inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # The peers' packages come compiled.
         wanted = inherited | ONE_THREAD | {"PYTHONPATH": str(ROOT)} | dict(variables or {})
         environment = {name: value for name, value in wanted.items() if value is not None}
         with tempfile.TemporaryFile("w+", errors="replace") as log:

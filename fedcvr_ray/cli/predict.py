@@ -26,13 +26,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from fedcvr_ray.export.prediction import RiskModel
+    from fedcvr_ray.results.escaping import never_a_formula
     from fedcvr_ray.results.packing import write_atomically
 
     units = given_units(args)
     if args.out:
         _check_out(args.out, [args.export, args.file])
     model = RiskModel.read(args.export, args.model)
-    text = model.predict(args.file, args.site, units).to_csv(index=False)
+    table = model.predict(args.file, args.site, units)
+    for name in table.select_dtypes(exclude="number"):  # A class's name is the user's text.
+        table[name] = table[name].map(never_a_formula)
+    text = table.to_csv(index=False)
     if args.out:
         write_atomically(args.out, text.encode(), mode=0o600)  # these are patients' scores
     else:

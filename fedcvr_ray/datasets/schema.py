@@ -100,16 +100,15 @@ class Label:
     above: Number | None = None
     missing: tuple[Value, ...] = ()
     """Values that mean that the outcome is not known, as an empty cell does."""
-    # These are left out of `repr`, on which the ids of stored runs with a binary label rest.
-    kind: LabelKind = field(default="binary", repr=False)
-    codes: tuple[Value, ...] = field(default=(), repr=False)
-    centre: Number = field(default=0.0, repr=False)
-    scale: Factor = field(default=1.0, repr=False)
-    range: tuple[Number, Number] | None = field(default=None, repr=False)
-    time: str | None = field(default=None, repr=False)
+    kind: LabelKind = "binary"
+    codes: tuple[Value, ...] = ()
+    centre: Number = 0.0
+    scale: Factor = 1.0
+    range: tuple[Number, Number] | None = None
+    time: str | None = None
     """The column with the time until the event, or until the last contact without one."""
-    horizon: Factor | None = field(default=None, repr=False)
-    intervals: tuple[Factor, ...] = field(default=(), repr=False)
+    horizon: Factor | None = None
+    intervals: tuple[Factor, ...] = ()
     """The times at which the intervals end. The horizon ends the last, listed or not."""
 
     @property

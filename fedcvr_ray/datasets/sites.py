@@ -11,7 +11,7 @@ from fedcvr_ray.arrays import Doubles, Floats, Integers
 from fedcvr_ray.datasets.labels import strata
 from fedcvr_ray.datasets.roster import Roster
 from fedcvr_ray.datasets.scaling import fixed_scaler
-from fedcvr_ray.datasets.schema import Schema, schema_text
+from fedcvr_ray.datasets.schema import Schema
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,8 +136,6 @@ class Dataset:
     def digest(self) -> str:
         """A hash of the schema and of each site's name and rows, however they were saved."""
         digest = hashlib.sha256(repr((self.schema, self.repeating_identifier)).encode())
-        if self.schema.label.kind != "binary":
-            digest.update(schema_text(self.schema).encode())
         for site in self.sites:
             digest.update(repr((site.name, site.values.shape)).encode())
             digest.update(site.values.ravel().data)

@@ -5,6 +5,7 @@ Nothing is hidden here. `results.disclosure` decides what may be shared, from th
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,12 @@ from fedcvr_ray.datasets.schema import Input
 from fedcvr_ray.evaluation.auc_errors import auc_errors
 from fedcvr_ray.evaluation.calibration import calibration_by_group, calibration_gaps
 from fedcvr_ray.evaluation.curves import best_threshold, curve_table, net_benefit_table
-from fedcvr_ray.evaluation.importance import MOST_FEATURES, auc_drops, patients_behind
+from fedcvr_ray.evaluation.importance import (
+    MOST_FEATURES,
+    auc_drops,
+    largest_sites,
+    patients_behind,
+)
 from fedcvr_ray.evaluation.metrics import group_metrics, run_metrics, tally
 from fedcvr_ray.evaluation.patients import group_counts, large_sites, total_counts
 from fedcvr_ray.measures import METRICS
@@ -57,23 +63,23 @@ def conclude(
     If `one_model` serves every site, all sites' rows are scored in one call.
     """
 
-    def logits_of(copies: Floats, bounds: Integers) -> Floats:
-        slices = {test.sites[0]: slice(None)} if one_model else _slices(test.sites, bounds)
+    def logits_of(sites: Sequence[str], copies: Floats, bounds: Integers) -> Floats:
+        slices = {sites[0]: slice(None)} if one_model else _slices(sites, bounds)
         parts = [
             scorer(site, copies[:, rows].reshape(-1, copies.shape[2])).reshape(len(copies), -1)
             for site, rows in slices.items()
         ]
         return np.concatenate(parts, axis=1, dtype=np.float32)
 
-    found = conclude_logits(
-        test, logits_of(test.features[None], test.bounds)[0], settings, validating
-    )
+    logits = logits_of(test.sites, test.features[None], test.bounds)[0]
+    found = conclude_logits(test, logits, settings, validating)
     if found.tables and len(inputs) <= MOST_FEATURES:
+        large, rng = largest_sites(test), stream(settings.seed, "importance")
         found.tables["importance"] = {
-            "site": text_column(test.sites).repeat(len(inputs)),
-            "feature": np.tile(text_column([one.name for one in inputs]), len(test.sites)),
-            "auc_drop": auc_drops(logits_of, test, stream(settings.seed, "importance")).ravel(),
-            "patients": patients_behind(test, inputs).ravel(),
+            "site": text_column(large.sites).repeat(len(inputs)),
+            "feature": np.tile(text_column([one.name for one in inputs]), len(large.sites)),
+            "auc_drop": auc_drops(partial(logits_of, large.sites), large, rng).ravel(),
+            "patients": patients_behind(large, inputs).ravel(),
         }
     return found
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from fedcvr_ray.arrays import Doubles, Floats, Integers
+from fedcvr_ray.arrays import Doubles, Floats, Integers, spans
 from fedcvr_ray.datasets.held_out import HeldOut
 from fedcvr_ray.datasets.schema import Input
 from fedcvr_ray.evaluation.metrics import aucs, tally
@@ -12,6 +12,8 @@ from fedcvr_ray.evaluation.patients import count_patients, group_numbers
 
 MOST_FEATURES = 512
 """The cost grows with the square of the width, so wider data gets no importance."""
+MOST_SITES = 30
+"""Of more sites, the small ones' figures would be noise, and most of a results folder."""
 MOST_CELLS = 2**24
 """Rows are sampled so that all sites' shuffled copies together hold about this many values."""
 CELLS_AT_ONCE = 2**22
@@ -22,6 +24,22 @@ MOST_REPEATED_ROWS = 2000
 
 CopyScorer = Callable[[Floats, Integers], Floats]
 """Takes features by copy, row and input, and the sites' bounds. Gives logits by copy and row."""
+
+
+def largest_sites(test: HeldOut) -> HeldOut:
+    """The sites that get importances, with their rows."""
+    if len(test.sites) <= MOST_SITES:
+        return test
+    chosen = np.sort(np.argsort(-np.diff(test.bounds), kind="stable")[:MOST_SITES])
+    rows, sizes = spans(test.bounds[chosen], test.bounds[chosen + 1])
+    return HeldOut(
+        test.features[rows],
+        test.labels[rows],
+        tuple(test.sites[site] for site in chosen),
+        np.append(0, np.cumsum(sizes)),
+        {},
+        None if test.patients is None else test.patients[rows],
+    )
 
 
 def auc_drops(logits_of: CopyScorer, test: HeldOut, rng: np.random.Generator) -> Doubles:

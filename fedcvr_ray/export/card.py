@@ -12,7 +12,7 @@ from fedcvr_ray.export.plain_torch import PLAIN_TORCH
 from fedcvr_ray.measures import ALL_FIGURES, CALIBRATION, EQUATION_NOTES, MANY_SITES
 from fedcvr_ray.privacy.statement import methods_paragraph
 from fedcvr_ray.results.disclosure import RULE, shareable_record
-from fedcvr_ray.results.markdown import markdown_table, markdown_text
+from fedcvr_ray.results.escaping import markdown_table, markdown_text
 from fedcvr_ray.results.record import DIAGNOSTICS, RunRecord
 from fedcvr_ray.settings import DECLARED, NOISE_SETTINGS, is_built_in_model
 from fedcvr_ray.version import __version__

@@ -47,11 +47,11 @@ class RunBatch:
         stack, stack_id = StackProgress(runs), runs[0].run_id
         if stack_id in self._saved and (point := restore(self._saved[stack_id], stack.state)):
             stack.state = point.state
-            stack.runs[0].history = History([point.diagnostics], [point.scores], point.seconds)
+            stack.histories[0] = History([point.diagnostics], [point.scores], point.seconds)
             if point.client_state:
                 client_states[stack_id] = point.client_state
         self._stacks[stack_id] = stack
-        self.active |= {progress.run.run_id: progress for progress in stack.runs}
+        self.active |= {run.run_id: RunProgress(run, stack, row) for row, run in enumerate(runs)}
 
     @property
     def finished(self) -> bool:
@@ -104,7 +104,7 @@ class RunBatch:
     def _collect_scores(self) -> None:
         for run_id, scores in self._await_scores().items():
             if isinstance(scores, Failure):
-                self.active[run_id].stopped = scores
+                self.active[run_id].fail(scores)
             else:
                 self.active[run_id].history.scores.append(scores)
         self._await_scores = dict
@@ -150,7 +150,7 @@ class RunBatch:
             return weights
         personal = self.workers.personal_weights(run.run_id, weights)
         if isinstance(personal, Failure):
-            progress.stopped = personal
+            progress.fail(personal)
             return weights
         return np.vstack([personal, weights])
 

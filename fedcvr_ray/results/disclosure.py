@@ -48,7 +48,7 @@ _ABOUT_THE_RUN = (
     "run_id", "arm", "cell", "searched", "search_edge", "own_settings", "adaptive_clip", "status",
     "error", "diverged_round", "privacy_target", "privacy_unit", "privacy_note", "bytes_sent",
     "privacy_accounting", "personal_models", "rounds_withheld", "privacy_mu",
-    "noise_asked", "weights_sha256", "train_seconds", "label_kind", "horizon",
+    "noise_asked", "weights_sha256", "train_seconds", "label", "label_kind", "horizon",
 )  # fmt: skip
 _ABOUT_A_ROUND = ("round", "epsilon", "update_norm", "bytes_sent")
 _TRAINING_COUNTS = ("training_rows", "training_patients", "local_steps_total")

@@ -108,7 +108,6 @@ class Planner:
             "search_metric": None,
             "report_metric": None,
             "margin": None,
-            "row_share": None if settings.row_share == 1 else settings.row_share,
             "named columns": members.named_digest(dataset, settings),
             "validation_share": settings.validation_share if validating else None,
         }

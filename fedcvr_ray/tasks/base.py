@@ -63,7 +63,8 @@ class Task(ABC):
     def columns(self) -> dict[str, Any]:
         """What it adds to a run's row. The evaluation fills in the figures."""
         kind, horizon = self.label.kind, self.label.horizon
-        about = {"label_kind": kind} | ({} if horizon is None else {"horizon": horizon})
+        about: dict[str, Any] = {"label": self.label.name, "label_kind": kind}
+        about |= {} if horizon is None else {"horizon": horizon}
         return about | dict.fromkeys([*KIND_METRICS[kind], *FINAL_FIGURES[kind]])
 
     def check(self, settings: Settings) -> None:

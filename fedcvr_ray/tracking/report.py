@@ -23,8 +23,8 @@ from fedcvr_ray.analysis.wording import budget, plain, score_and_spread
 from fedcvr_ray.measures import KIND_METRICS
 from fedcvr_ray.results.assembly import records
 from fedcvr_ray.results.disclosure import shareable_tables
+from fedcvr_ray.results.escaping import markdown_table
 from fedcvr_ray.results.folder import read_tables
-from fedcvr_ray.results.markdown import markdown_table
 from fedcvr_ray.results.tables import Tables
 from fedcvr_ray.settings import DECLARED, NOISE_SETTINGS
 from fedcvr_ray.tracking.content import WITHHELD

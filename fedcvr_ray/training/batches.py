@@ -1,9 +1,8 @@
 """The order in which a client sees its rows. Both trainers take their batches from here."""
 
-import numpy as np
-
 from fedcvr_ray.arrays import Integers
 from fedcvr_ray.compiled import jit
+from fedcvr_ray.splitmix import mix
 from fedcvr_ray.streams import derive_key
 from fedcvr_ray.training.noise import Moment
 
@@ -11,15 +10,6 @@ from fedcvr_ray.training.noise import Moment
 def seed_key(seed: int, purpose: str) -> int:
     """A key for `mix`. It is public: nothing that a guarantee rests on may come from it."""
     return int.from_bytes(derive_key(seed, purpose)[:8], "little", signed=True)
-
-
-@jit(_nrt=False)
-def mix(key: int, position: int) -> np.int64:
-    """The output at `position` of the SplitMix64 generator that starts from `key`."""
-    bits = np.uint64(key) + np.uint64(position + 1) * np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return np.int64(bits ^ bits >> np.uint64(31))
 
 
 @jit(_nrt=False)

@@ -1,6 +1,5 @@
 """A head and two workers, each in a network namespace. The workers see none of the user's files."""
 
-import os
 import secrets
 import socket
 from pathlib import Path
@@ -144,7 +143,7 @@ def test_workers_need_no_files_and_one_may_die(cluster, desk, hashes, monkeypatc
                 assert key not in content and key.hex().encode() not in content, path
 
 
-@pytest.mark.skipif(not os.environ.get("FEDCVR_TEST_SCRIPTS"), reason="set FEDCVR_TEST_SCRIPTS=1")
+@pytest.mark.slow
 def test_one_large_run_spreads_over_the_nodes(cluster, desk, hashes):
     desk.write("study.toml", "clients = 20000\nrows_per_client = 20\nrounds = 10\nsigma = 1")
     workers = [cluster.add_worker(number, [desk.folder]) for number in (4, 5)]

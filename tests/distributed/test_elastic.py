@@ -1,13 +1,9 @@
 """Clusters that grow, or that another job shares. Each lives in a network namespace of its own."""
 
-import os
 import sys
 
 import pytest
 
-needs_scripts = pytest.mark.skipif(
-    not os.environ.get("FEDCVR_TEST_SCRIPTS"), reason="slow; set FEDCVR_TEST_SCRIPTS=1"
-)
 ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "none",
@@ -103,7 +99,7 @@ def test_a_sweep_says_what_it_waits_for_and_uses_the_one_cpu_that_comes_free(des
     assert "1 made" in desk.finish(command)
 
 
-@needs_scripts
+@pytest.mark.slow
 def test_a_sweep_grows_a_cluster_from_zero_and_uses_a_node_that_joins_midway(desk, offline):
     desk.write("holder.py", HOLDER)
     desk.write("autoscaling.yaml", AUTOSCALING)

@@ -1,4 +1,3 @@
-import os
 import shutil
 
 import pytest
@@ -123,7 +122,7 @@ def test_a_full_disk_is_named_and_damages_nothing(desk, unshare):
     assert desk.runs()["weights_sha256"].nunique() == 20
 
 
-@pytest.mark.skipif(not os.environ.get("FEDCVR_TEST_SCRIPTS"), reason="set FEDCVR_TEST_SCRIPTS=1")
+@pytest.mark.slow
 def test_a_run_that_hangs_is_named_and_the_rest_of_its_batch_is_stored(desk):
     desk.write("momentum.py", MOMENTUM)
     study = ["--strategy", "momentum.py:Momentum", "--trouble", "hang", "no", "--rounds", 3]
@@ -149,7 +148,7 @@ def test_the_death_of_ray_itself_is_named_promptly(desk, vital):
     assert vital in command.said() and "run the same command again" in command.said()
 
 
-@pytest.mark.skipif(not os.environ.get("FEDCVR_TEST_SCRIPTS"), reason="set FEDCVR_TEST_SCRIPTS=1")
+@pytest.mark.slow
 def test_a_full_temporary_folder_is_named(desk, unshare):
     mount = f"mount -t tmpfs -o size=100k tmpfs {desk.temporary}"
     within = [*unshare("--mount", check=mount), "sh", "-c", f'{mount} && "$@"', "sh"]

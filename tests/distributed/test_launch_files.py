@@ -1,5 +1,4 @@
 import json
-import os
 import signal
 from importlib.metadata import distribution
 from pathlib import Path
@@ -16,10 +15,6 @@ while [[ $1 == --* ]]; do shift; done
 exec "$@"
 """
 STUDY = ("--actors", 1, "--no-report", "--wandb", "disabled", "--out", "out")
-on_request = pytest.mark.skipif(
-    not os.environ.get("FEDCVR_TEST_SCRIPTS"),
-    reason="each new cluster compiles the kernel again; set FEDCVR_TEST_SCRIPTS=1",
-)
 
 
 def test_the_on_premises_file_meets_rays_schema():
@@ -43,7 +38,7 @@ def test_the_kuberay_job_has_a_token_and_keeps_its_results_on_the_volume():
     assert f"--out {mount}/" in job["spec"]["entrypoint"]
 
 
-@on_request
+@pytest.mark.slow
 def test_the_local_script_makes_the_same_run_and_leaves_nothing(desk, offline, hashes):
     desk.write("study.toml", "rounds = 2")
 
@@ -53,7 +48,7 @@ def test_the_local_script_makes_the_same_run_and_leaves_nothing(desk, offline, h
     desk.wait(lambda: not desk.leftovers(), seconds=10)
 
 
-@on_request
+@pytest.mark.slow
 def test_a_slurm_job_stops_at_its_time_limit_and_goes_on_when_submitted_again(
     desk, offline, hashes
 ):

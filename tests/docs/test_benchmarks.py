@@ -1,6 +1,5 @@
 """Each benchmark that the performance page names still runs. No figure is looked at."""
 
-import os
 import re
 import subprocess
 import sys
@@ -15,10 +14,14 @@ QUICK = ("shapes", "loading")
 SHORTENED = {"-m benchmarks.loading": ["--rows", "10000"], "-m benchmarks.report": []}
 
 
-@pytest.mark.parametrize("command", dict.fromkeys(COMMANDS))
+@pytest.mark.parametrize(
+    "command",
+    [
+        pytest.param(command, marks=[pytest.mark.slow] * (not command.endswith(QUICK)))
+        for command in dict.fromkeys(COMMANDS)
+    ],
+)
 def test_a_benchmark_runs(command):
-    if not any(word in command for word in QUICK) and "FEDCVR_TEST_SCRIPTS" not in os.environ:
-        pytest.skip("together these take minutes; set FEDCVR_TEST_SCRIPTS=1")
     words = [sys.executable, *command.split(), *SHORTENED.get(command, ["--tiny"])]
     done = subprocess.run(words, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -88,6 +88,17 @@ def test_importance_samples_big_data_and_keeps_its_rare_class():
     assert sum(shapes) <= MOST_CELLS
 
 
+def test_of_many_sites_only_the_largest_get_importances():
+    rng, sizes = np.random.default_rng(0), np.random.default_rng(1).permutation(np.arange(40, 90))
+    rows = rng.normal(size=(sizes.sum(), 2)).astype(np.float32)
+    names, labels = tuple(f"of {size}" for size in sizes), (rows[:, 1] > 0).astype(np.float32)
+    test = HeldOut(rows, labels, names, np.append(0, sizes.cumsum()), {})
+    inputs = [Input("unused", 0), Input("used", 1)]
+    table = conclude(test, lambda _, own: own[:, 1], LOGISTIC, inputs, False).tables["importance"]
+    assert set(table["site"]) == {f"of {size}" for size in range(60, 90)}
+    assert not table["auc_drop"][::2].any() and (table["auc_drop"][1::2] > 0.25).all()
+
+
 def test_sites_of_any_size_are_scored_and_only_a_large_one_can_be_the_worst():
     """The sites have no rows; one row; 20 visits of 2 patients; and 40 patients."""
     labels = np.array([1, *[1, 0] * 10, *[0, 1] * 20], np.float32)

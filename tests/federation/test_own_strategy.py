@@ -124,8 +124,6 @@ def test_each_site_is_scored_with_its_personal_model(planned, manual):
     risk = expit((test.features * own[:, :-1]).sum(axis=1) + own[:, -1])
     brier = plan.records(actors=3)[0].summary["brier"]
     assert brier == pytest.approx(np.mean((risk - test.labels) ** 2), abs=1e-6)
-    with pytest.raises(InputError, match="Leave clients"):
-        planned(clients=6, strategy=manual("Ditto"))
 
 
 @dataclass(frozen=True)

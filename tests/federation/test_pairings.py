@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from dp_accounting import NeighboringRelation, get_epsilon_gaussian
 from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from fedcvr_ray import InputError
@@ -208,6 +208,7 @@ def test_a_draw_runs_soundly_or_is_refused(planned):
     @settings(
         max_examples=int(os.environ.get("FEDCVR_DRAWS", "80")),
         suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate],  # A smaller value changes the whole draw, so none can be shrunk.
     )
     @given(drawn_settings())
     def check(given_settings):

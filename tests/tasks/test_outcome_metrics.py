@@ -49,13 +49,14 @@ def of_survival(rows):
     pairs = event[:, None] & (times[:, None] < times)
     observed, logits = 1 - before(times, event, 30.1), np.log(risk / (1 - risk))
     fit = sm.GLM(event, sm.add_constant(logits), sm.families.Binomial(), freq_weights=weights)
+    separated = risk[event].min() >= risk[known & ~event].max()
     return {
         "c_index": ((np.sign(risk[:, None] - risk) + 1) / 2)[pairs].mean(),
         "auc": metrics.roc_auc_score(event, risk, sample_weight=weights),
         "brier": np.mean(weights * (risk - event) ** 2),
         "observed_risk": observed,
         "observed_expected": observed / risk.mean(),
-        "calibration_slope": fit.fit().params[1],
+        "calibration_slope": np.nan if separated else fit.fit().params[1],
     }
 
 
@@ -79,7 +80,7 @@ def test_a_saved_model_predicts_the_runs_metrics(data, cohort, kind, model, tmp_
         (groups.loc["f"], tested[tested.sex == "f"]),
     ]:
         expected = REFERENCES[kind](own)
-        assert dict(stored[list(expected)]) == pytest.approx(expected, rel=1e-5, abs=1e-5)
+        assert dict(stored[list(expected)]) == pytest.approx(expected, 1e-5, 1e-5, nan_ok=True)
     lead = results.runs.report_metric[0]
     assert results.rounds[lead].iloc[-1] == pytest.approx(results.runs[lead][0], abs=1e-9)
 

@@ -4,8 +4,9 @@ from numba import njit
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
+from fedcvr_ray.splitmix import mix
 from fedcvr_ray.training import noise
-from fedcvr_ray.training.batches import mix, shuffled_batch
+from fedcvr_ray.training.batches import shuffled_batch
 from fedcvr_ray.training.noise import BLOCKS, WORDS, Moment, add_gaussian, add_noise, key_words
 from fedcvr_ray.training.simd.tracing import traced
 

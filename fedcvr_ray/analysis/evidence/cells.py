@@ -44,6 +44,8 @@ class CellResults:
         self.typical = (self.ok or self.runs)[0]
         self.arm: str = self.asked["arm"] or ""
         self.kind: str = self.typical.get("label_kind") or "binary"
+        self.outcome = self.typical.get("label"), self.kind, self.typical.get("horizon")
+        """What it predicts. Cells that differ in this are never rivals."""
         self.aggregator: str = self.typical.get("aggregator") or "mean"
         self.strategy: str = self.typical["strategy"]
         """With a rule other than the mean, it is another contender, such as fedavg+median."""

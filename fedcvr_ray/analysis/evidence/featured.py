@@ -23,7 +23,7 @@ def featured(evidence: Evidence, among: list[CellResults] | None = None) -> Cell
     """
     pool = (evidence.federated or evidence.cells) if among is None else among
     cells = [cell for cell in pool if evidence.mean(cell) is not None]
-    schemas = distinct(cell.typical.get("schema") or "" for cell in cells)
+    outcomes = distinct(cell.outcome for cell in cells)
 
     def preference(cell: CellResults) -> tuple[float, ...]:
         epsilon = cell.worst("epsilon_patient") or math.inf
@@ -35,7 +35,7 @@ def featured(evidence: Evidence, among: list[CellResults] | None = None) -> Cell
             cell.is_drawn,
             cell.rows == "synthetic clients",
         )
-        order = schemas.index(cell.typical.get("schema") or "")
+        order = outcomes.index(cell.outcome)
         return (not cell.complete, *unusual, order, strength, is_noised(cell))
 
     by_preference = grouped(cells, preference)

@@ -49,13 +49,13 @@ class Outcome:
 
 
 def outcomes(evidence: Evidence) -> list[Outcome]:
-    """One for each schema, the binary ones too."""
-    by_schema = grouped(evidence.cells, lambda cell: (cell.typical.get("schema"), cell.kind))
+    """One for each outcome, the binary ones too."""
+    by_outcome = grouped(evidence.cells, lambda cell: cell.outcome)
     found = []
-    for number, cells in enumerate(by_schema.values(), 1):
+    for number, cells in enumerate(by_outcome.values(), 1):
         scored = [cell for cell in cells if not cell.is_baseline] or cells
         # Its leading metric may be withheld, or be another kind's, while it has other figures.
         cell = featured(evidence, scored) or next((each for each in scored if each.ok), None)
         if cell is not None:
-            found.append(Outcome(evidence, cell, f"_{number}" * (len(by_schema) > 1)))
+            found.append(Outcome(evidence, cell, f"_{number}" * (len(by_outcome) > 1)))
     return found

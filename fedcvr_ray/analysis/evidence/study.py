@@ -231,10 +231,8 @@ class Evidence:
         """The axes, and whatever else makes two cells answer different questions."""
         swept = [axis for axis in self.axes if axis not in (*NOISE_SETTINGS, "holdout")]
         data = [name for name in ("sites", "heterogeneity") if name not in swept]
-        by_sites = grouped(self.runs, lambda run: run.get("sites")).values()
-        if "schema" not in swept and any(
-            len({r.get("schema") for r in own}) > 1 for own in by_sites
-        ):
+        by_sites = grouped(self.cells, lambda cell: cell.typical.get("sites")).values()
+        if "schema" not in swept and any(len({c.outcome for c in own}) > 1 for own in by_sites):
             data.append("schema")
         for cell in self.cells:
             cell.factors = (

@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from fedcvr_ray.analysis.evidence.inference import Row
 from fedcvr_ray.analysis.wording import MISSING
+from fedcvr_ray.results.escaping import never_a_formula
 
 _ROWS_ON_A_PAGE = 45
 _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
@@ -59,8 +59,8 @@ def as_csv(table: ReportTable) -> str:
     names = [name for name in table.rows[0] if not name.startswith("_")]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_never_a_formula, names))
-    writer.writerows([_never_a_formula(row.get(name)) for name in names] for row in table.rows)
+    writer.writerow(map(never_a_formula, names))
+    writer.writerows([never_a_formula(row.get(name)) for name in names] for row in table.rows)
     return text.getvalue()
 
 
@@ -91,13 +91,6 @@ def as_latex(table: ReportTable) -> str:
         f"\\end{{{kind}}}}}",
     ]
     return "\n".join(lines) + "\n"
-
-
-def _never_a_formula(value: Any) -> Any:
-    """A leading apostrophe makes a spreadsheet keep the text as text."""
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return "'" + value
-    return value
 
 
 def _latex(text: str) -> str:

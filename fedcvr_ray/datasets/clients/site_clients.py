@@ -1,6 +1,7 @@
 """A site's clients in one run: its real training rows divided, or synthetic rows drawn."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -45,20 +46,12 @@ class SiteClients:
         features = site.features
         if settings.preprocessing != "fixed":
             features = site_scaler(site, schema, settings, validating).apply(site.values)
-        sizes = layout.real_sizes(position)
-        rng, roster = stream(layout.seed, "partition", position), site.roster
-        dealt = rng.permutation(training)
-        # A lone client's patients are not sorted, or their order would depend on their data.
-        if settings.partition == "label" and len(sizes) > 1:
-            labels = roster.highest(site.strata)
-            dealt = partitions.by_label(dealt, labels, sizes, concentration(settings), rng)
-        elif settings.partition == "dirichlet" and len(sizes) > 1:
-            owners = layout.dirichlet_owners(site, training, settings)
-            dealt = training[np.argsort(owners, kind="stable")]
-        elif settings.partition == "feature" and len(sizes) > 1:
-            ages = roster.highest(site.values[:, schema.position(schema.age or "")])
-            dealt = partitions.by_age(dealt, ages)
-        index, visits = roster.rows(dealt)
+        if self.count == 1:
+            sizes = np.array([len(training)])
+        else:
+            sizes = layout.real_sizes(position)
+            training = _dealt(site, schema, settings, layout, training, sizes)
+        index, visits = site.roster.rows(training)
         starts = sizes.cumsum() - sizes
         self._divided = ClientRows(features, site.labels, index, starts, sizes, visits)
         self._stored = self._divided
@@ -74,7 +67,7 @@ class SiteClients:
         own = clients - self.first
         if self._synthetic:
             return self._synthetic.draw(own)
-        return self._stored.of(own)
+        return self._stored if len(own) == self.count else self._stored.of(own)
 
     def described_rows(self) -> ClientRows:
         """The rows before any resampling, or those of a sample of the synthetic clients."""
@@ -84,11 +77,34 @@ class SiteClients:
         return self._synthetic.draw(np.arange(sampled) * self.count // sampled)
 
 
+def _dealt(
+    site: Site,
+    schema: Schema,
+    settings: Settings,
+    layout: Layout,
+    training: Integers,
+    sizes: Integers,
+) -> Integers:
+    """The training patients, one client's after another's."""
+    if settings.partition == "dirichlet":
+        owners = layout.dirichlet_owners(site, training, settings)
+        return training[np.argsort(owners, kind="stable")]
+    rng = stream(layout.seed, "partition", layout.positions[site.name])
+    shuffled = rng.permutation(training)
+    if settings.partition == "label":
+        labels = site.roster.highest(site.strata)
+        return partitions.by_label(shuffled, labels, sizes, concentration(settings), rng)
+    if settings.partition == "feature":
+        ages = site.roster.highest(site.values[:, schema.position(schema.age or "")])
+        return partitions.by_age(shuffled, ages)
+    return shuffled
+
+
 def describe(sites: Sequence[SiteClients]) -> Table:
     """Quantiles of each site's clients' labelled patients and prevalences."""
     samples = [site.described_rows() for site in sites]
-    # Only the labels are read, so the matrices of features are not joined.
-    rows = joined(samples, lambda parts: parts[0] if parts[0].ndim > 1 else np.concatenate(parts))
+    # Only the labels are read, so the features are left out of the copy.
+    rows = joined([replace(each, features=each.features[:, :0]) for each in samples])
     by_row, patients = rows.by_row(), rows.sizes
     if rows.visits is not None:
         patients = _client_sums(np.diff(rows.visits) > 0, rows)

@@ -12,6 +12,7 @@ from fedcvr_ray.datasets.clients.layout import concentration
 from fedcvr_ray.datasets.clients.partitions import client_log_odds
 from fedcvr_ray.datasets.scaling import Scaler, measurements
 from fedcvr_ray.settings import Settings
+from fedcvr_ray.splitmix import mix
 
 FITTED_ROWS = 20_000
 NORMALS = 4096
@@ -37,7 +38,7 @@ class SyntheticClients:
         assert settings.rows_per_client
         self.size = settings.rows_per_client
         schema = scaler.schema
-        self._key = rng.integers(2**64, dtype=np.uint64)
+        self._key = rng.integers(2**64, dtype=np.uint64).view(np.int64)
         prevalence = float(labels.mean(dtype=np.float64))
         self._prevalences = np.array([prevalence])
         if settings.partition == "label" and 0 < prevalence < 1:
@@ -126,22 +127,13 @@ def _correlation_factor(rows: Floats) -> Doubles:
 
 
 @jit
-def _bits(key: np.uint64, counter: int) -> np.uint64:
-    """Output number `counter` of the SplitMix64 generator seeded with `key`."""
-    z = key + np.uint64(counter + 1) * np.uint64(0x9E3779B97F4A7C15)
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return z ^ (z >> np.uint64(31))
-
-
-@jit
-def _below(key: np.uint64, counter: int, limit: int) -> np.int64:
-    return np.int64(((_bits(key, counter) >> np.uint64(32)) * np.uint64(limit)) >> np.uint64(32))
+def _below(key: int, position: int, limit: int) -> np.int64:
+    return np.int64(((mix(key, position) >> 32) & 0xFFFFFFFF) * limit >> 32)
 
 
 @jit
 def _draw(
-    key: np.uint64, clients: Integers, size: int, bands: int, prevalences: Doubles,
+    key: int, clients: Integers, size: int, bands: int, prevalences: Doubles,
     normals: Doubles, factors: Doubles, marginals: Floats, latent_of: Integers,
     gaps: NDArray[np.bool_], gap_bounds: Integers, gap_inputs: Floats,
     features: Floats, labels: Floats,
@@ -149,10 +141,10 @@ def _draw(
     latents = factors.shape[1]
     noise, points = np.empty(latents), np.empty(latents, np.int64)
     for k, client in enumerate(clients):
-        client_key = _bits(key, client)
+        client_key = mix(key, client)
         prevalence = prevalences[_below(client_key, 0, len(prevalences))]
         for r in range(size):
-            row, row_key = k * size + r, _bits(client_key, r + 1)
+            row, row_key = k * size + r, mix(client_key, r + 1)
             label = int(_below(row_key, 0, 2**30) < prevalence * 2**30)
             labels[row] = label
             for i in range(latents):

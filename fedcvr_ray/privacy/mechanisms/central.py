@@ -19,7 +19,7 @@ from fedcvr_ray.privacy.mechanisms.base import (
 from fedcvr_ray.privacy.schedule import Schedule
 from fedcvr_ray.settings import Settings
 from fedcvr_ray.strategies.traits import Traits, Use
-from fedcvr_ray.streams import stream
+from fedcvr_ray.streams import round_normals
 
 # Adaptive clipping, with the values of Andrew et al. (2021).
 FIRST_ADAPTIVE_CLIP = 0.1
@@ -64,11 +64,10 @@ class Central(Private):
     ) -> Release:
         """The divisor is the expected weight, because the real cohort is secret."""
         clean = total / self.expected_weight
-        random = stream(self.key, "sum noise", round_number)
         sigma = self.sigma / math.sqrt(1 - COUNT_SHARE) if self.adaptive else self.sigma
         deviation = sigma * clip * self.weighting.cap / self.expected_weight
-        noised = clean + random.normal(0, deviation, len(total))
-        next_clip = self._toward_median(clip, cohort, random) if self.adaptive else clip
+        noised = clean + deviation * round_normals(self.key, "sum noise", round_number, len(total))
+        next_clip = self._toward_median(clip, cohort, round_number) if self.adaptive else clip
         return Release(noised, clean, next_clip)
 
     def noise_factor(self, sizes: Integers) -> float:
@@ -80,11 +79,10 @@ class Central(Private):
     def for_opening(self, schedule: Schedule, sigma: float) -> Self:
         return replace(super().for_opening(schedule, sigma), adaptive=False)
 
-    def _toward_median(
-        self, clip: float, cohort: CohortTotals, random: np.random.Generator
-    ) -> float:
+    def _toward_median(self, clip: float, cohort: CohortTotals, round_number: int) -> float:
         votes = cohort.clipped - cohort.clients / 2  # each client says +½ if clipped, else −½
-        votes += random.normal(0, self.sigma / (2 * math.sqrt(COUNT_SHARE)))
+        (noise,) = round_normals(self.key, "count noise", round_number, 1).tolist()
+        votes += noise * self.sigma / (2 * math.sqrt(COUNT_SHARE))
         # No true share lies beyond ±½, so heavy noise is kept from throwing the clip far.
         excess = min(max(votes / self.schedule.expected_cohort, -0.5), 0.5)
         return min(max(clip * math.exp(CLIP_LEARNING_RATE * excess), 1e-9), 1e9)

@@ -20,7 +20,7 @@ from fedcvr_ray.privacy.mechanisms.base import (
 )
 from fedcvr_ray.settings import Settings
 from fedcvr_ray.strategies.traits import Traits, Use
-from fedcvr_ray.streams import derive_key, stream
+from fedcvr_ray.streams import derive_key, round_normals
 
 _READ_MESSAGES = frozenset({Use.SENT_UPDATES, Use.SINGLE_UPDATES, Use.SECOND_SUM})
 
@@ -70,7 +70,7 @@ class Local(Private):
         if self.at_each_client or not self.sigma or not cohort.clients:
             return plain
         deviation = self.sigma * clip * math.sqrt(cohort.squared_weight) / cohort.weight
-        noise = stream(self.key, "mean noise", round_number).normal(0, deviation, len(total))
+        noise = deviation * round_normals(self.key, "mean noise", round_number, len(total))
         return Release(noise + plain.clean, plain.clean, clip)
 
     def exposures(self, sizes: Integers) -> Exposures:

@@ -13,7 +13,7 @@ from fedcvr_ray.training.kernel.workspace import (
     Place,
     Workspace,
 )
-from fedcvr_ray.training.simd.flow import Variable, loop, when
+from fedcvr_ray.training.simd.flow import Variable, loop, when, zeros
 from fedcvr_ray.training.simd.memory import Array
 from fedcvr_ray.training.simd.products import dot, row_dots
 from fedcvr_ray.training.simd.target import LANES
@@ -36,7 +36,7 @@ def clip_row_gradients(space: Workspace, rows: Value, clip: Value, scale: Value)
     No gradient is ever formed. Returns the number of rows that were clipped.
     """
     scales, logit_deltas = space.per_row(ROW_SCALES), space.per_row(DELTAS)
-    clipped, broken = (Variable(constant(0, FLOAT, LANES)) for _ in range(2))
+    clipped, broken = (zeros() for _ in range(2))
     for top in loop(rows, step=LANES):
         norm, used = sqrt(_squared_norms(space, top)), lane_numbers(LANES) < (rows - top).to_word()
         clipped.value += where(used, where(norm <= clip, 0, constant(1, FLOAT)), 0)
@@ -91,7 +91,7 @@ def _squared_norms(space: Workspace, top: Value) -> Value:
     def squared(place: Place, count: Value) -> Value:
         return row_dots(space.matrix(place).row, space.matrix(place).row, top, count)
 
-    squares, delta = Variable(constant(0, FLOAT, LANES)), space.per_row(DELTAS).vector(top, LANES)
+    squares, delta = zeros(), space.per_row(DELTAS).vector(top, LANES)
     for head in _weighted(space, space.first_head, space.heads_end):
         squares.value += squared(head.right, head.columns) * delta * delta
     for layer in _weighted(space, 1, space.first_head):

@@ -7,10 +7,10 @@ from typing import Any
 from fedcvr_ray.training.kernel.activations import ACTIVATIONS
 from fedcvr_ray.training.kernel.workspace import DELTAS, LOGITS, ROW_KEYS, Layer, Place, Workspace
 from fedcvr_ray.training.program import Kind
-from fedcvr_ray.training.simd.flow import Variable, loop, when
+from fedcvr_ray.training.simd.flow import Variable, loop, when, zeros
 from fedcvr_ray.training.simd.memory import Array
 from fedcvr_ray.training.simd.products import multiply, row_dots, transpose
-from fedcvr_ray.training.simd.target import LANES
+from fedcvr_ray.training.simd.target import LANES, padded
 from fedcvr_ray.training.simd.values import (
     FLOAT,
     WORD,
@@ -46,10 +46,6 @@ def row_key(step_key: Value, position: Value) -> Value:
 def _inside(vector: Value, column: Value, width: Value) -> Value:
     """The vector that starts at `column`, with zeros from `width` on."""
     return where(lane_numbers(LANES) < (width - column).to_word(), vector, 0)
-
-
-def _zeros() -> Variable:
-    return Variable(constant(0, FLOAT, LANES))
 
 
 @dataclass(frozen=True)
@@ -226,16 +222,12 @@ def join_backward(visit: Visit) -> None:
 
 def _affine(visit: Visit, column: Value) -> tuple[Value, Value]:
     """A LayerNorm's gains and biases from `column` on. It may have no biases, or neither."""
-    layer, gains, biases = visit.layer, Variable(constant(1, FLOAT, LANES)), _zeros()
+    layer, gains, biases = visit.layer, Variable(constant(1, FLOAT, LANES)), zeros()
     weights = visit.space.matrix(layer.weights, visit.bank).array
-    for part, at in ((gains, column), (biases, _padded(layer.width) + column)):
+    for part, at in ((gains, column), (biases, padded(layer.width) + column)):
         with when(at < layer.columns):
             part.value = weights.vector(at, LANES)
     return gains.value, biases.value
-
-
-def _padded(width: Value) -> Value:
-    return (width + (LANES - 1)) & -LANES
 
 
 def norm(visit: Visit) -> None:
@@ -243,12 +235,12 @@ def norm(visit: Visit) -> None:
     layer, inputs, share = visit.layer, visit.source().values, 1 / visit.layer.width.to_float()
     scales, means = (visit.row(layer.statistics, at) for at in range(2))
     for row in loop(visit.rows):
-        total = _zeros()
+        total = zeros()
         for column in loop(layer.width, step=LANES):
             total.value += _inside(visit.read(inputs, row, column), column, layer.width)
         means[row] = sum_lanes(total.value) * share
     for row in loop(visit.rows):
-        total, mean = _zeros(), means[row]
+        total, mean = zeros(), means[row]
         for column in loop(layer.width, step=LANES):
             centred = _inside(visit.read(inputs, row, column) - mean, column, layer.width)
             visit.row(layer.kept, row)[column] = centred
@@ -274,10 +266,10 @@ def norm_backward(visit: Visit) -> None:
         for row in loop(visit.rows):
             delta, right = visit.read(layer.deltas, row, column), visit.row(layer.right, row)
             right[column] = delta * visit.read(layer.kept, row, column)
-            right[_padded(layer.width) + column] = delta
+            right[padded(layer.width) + column] = delta
             visit.row(layer.deltas, row)[column] = delta * gains
     for row in loop(visit.rows):
-        total, products = _zeros(), _zeros()
+        total, products = zeros(), zeros()
         for column in loop(layer.width, step=LANES):
             delta = visit.read(layer.deltas, row, column)
             total.value += delta

@@ -6,7 +6,8 @@ import numpy as np
 
 from fedcvr_ray.arrays import Doubles, Floats, Integers
 from fedcvr_ray.compiled import jit
-from fedcvr_ray.training.batches import mix, shuffled_batch
+from fedcvr_ray.splitmix import mix
+from fedcvr_ray.training.batches import shuffled_batch
 from fedcvr_ray.training.kernel.banks import load_bank, write_update
 from fedcvr_ray.training.kernel.clipping import add_patient_gradient, clip_row_gradients
 from fedcvr_ray.training.kernel.descent import NO_BANK, Descent, adam_constants, descend
@@ -34,7 +35,7 @@ from fedcvr_ray.training.kernel.workspace import (
 from fedcvr_ray.training.noise import Moment, add_gaussian, poisson_batch
 from fedcvr_ray.training.objective import Loss
 from fedcvr_ray.training.plan import BETA1, BETA2
-from fedcvr_ray.training.simd.flow import Variable, either, loop, when
+from fedcvr_ray.training.simd.flow import either, loop, when, zeros
 from fedcvr_ray.training.simd.memory import Array
 from fedcvr_ray.training.simd.target import LANES
 from fedcvr_ray.training.simd.tracing import call_apart, traced
@@ -154,7 +155,7 @@ def _train_block(
         tally[1] = clip_row_gradients(space, rows, block.clip, block.scale)
     with when(space.heads_end < space.layers):
         call_apart(sum_intercepts, space, rows, block.private)
-    loss = Variable(constant(0, FLOAT, LANES))
+    loss = zeros()
     for at in loop(rows, step=LANES):
         used = lane_numbers(LANES) < (rows - at).to_word()
         loss.value += where(used, space.per_row(LOSSES).vector(at, LANES), 0)

@@ -14,7 +14,7 @@ from fedcvr_ray.training.kernel.workspace import (
 from fedcvr_ray.training.loss_table import HALF, LOSS, POINTS, SLOPE, SPREAD
 from fedcvr_ray.training.objective import Loss
 from fedcvr_ray.training.simd.elementary import log
-from fedcvr_ray.training.simd.flow import Variable, loop
+from fedcvr_ray.training.simd.flow import Variable, loop, zeros
 from fedcvr_ray.training.simd.memory import Matrix
 from fedcvr_ray.training.simd.target import LANES
 from fedcvr_ray.training.simd.values import (
@@ -66,10 +66,6 @@ def _vectors(space: Workspace, at: Value, *names: int) -> list[Value]:
     return [space.per_row(name).vector(at, LANES) for name in names]
 
 
-def _zeros() -> Variable:
-    return Variable(constant(0, FLOAT, LANES))
-
-
 def _squared_error(space: Workspace, _bank: Value, rows: Value) -> None:
     for at in loop(rows, step=LANES):
         output, label, scale = _vectors(space, at, LOGITS, LABELS, ROW_SCALES)
@@ -82,7 +78,7 @@ def _softmax(space: Workspace, _bank: Value, rows: Value) -> None:
     logits, deltas = space.matrix(layer.values), space.matrix(layer.deltas)
     for at in loop(rows, step=LANES):
         label, scale = _vectors(space, at, LABELS, ROW_SCALES)
-        highest, own, total = Variable(logits.row(0).vector(at, LANES)), _zeros(), _zeros()
+        highest, own, total = Variable(logits.row(0).vector(at, LANES)), zeros(), zeros()
         for each in loop(layer.width):
             logit = logits.row(each).vector(at, LANES)
             highest.value = where(logit > highest.value, logit, highest.value)
@@ -102,7 +98,7 @@ def _hazards(space: Workspace, bank: Value, rows: Value) -> None:
     intercepts, deltas = space.matrix(layer.weights, bank).row(0), space.matrix(layer.deltas)
     for at in loop(rows, step=LANES):
         score, label, scale = _vectors(space, at, LOGITS, LABELS, ROW_SCALES)
-        losses, slopes = _zeros(), _zeros()
+        losses, slopes = zeros(), zeros()
         for each in loop(layer.width):
             start, end = space.times[each], space.times[each + 1]
             passed = (abs(label) - start) * (1 / (end - start))
@@ -127,7 +123,7 @@ def sum_intercepts(space: Workspace, rows: Value, clipped: Value) -> None:
     layer = space.last_layer()
     space.matrix(layer.left).row(0)[0] = constant(1, FLOAT)
     for each in loop(layer.width):
-        deltas, total = space.matrix(layer.deltas).row(each), _zeros()
+        deltas, total = space.matrix(layer.deltas).row(each), zeros()
         for at in loop(rows, step=LANES):
             factor = where(clipped, space.per_row(ROW_SCALES).vector(at, LANES), 1)
             used = (lane_numbers(LANES) < (rows - at).to_word()) & (factor > 0)

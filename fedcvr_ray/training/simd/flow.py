@@ -6,7 +6,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from fedcvr_ray.training.simd.values import BUILDER, Value, alike, constant, stack_slot
+from fedcvr_ray.training.simd.target import LANES
+from fedcvr_ray.training.simd.values import BUILDER, FLOAT, Value, alike, constant, stack_slot
 
 
 class Variable:
@@ -24,6 +25,11 @@ class Variable:
     @value.setter
     def value(self, new: Value) -> None:
         BUILDER.get().store(new.raw, self._slot)
+
+
+def zeros() -> Variable:
+    """A whole vector of floats to add to."""
+    return Variable(constant(0, FLOAT, LANES))
 
 
 def when(condition: Value) -> AbstractContextManager[Any]:

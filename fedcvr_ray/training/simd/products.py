@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from fedcvr_ray.training.simd.flow import Variable, advance, loop, when
+from fedcvr_ray.training.simd.flow import Variable, advance, loop, when, zeros
 from fedcvr_ray.training.simd.memory import Array, Matrix
 from fedcvr_ray.training.simd.target import LANES, REGISTERS
 from fedcvr_ray.training.simd.values import FLOAT, Value, constant, fma, shuffle, sum_lanes, where
@@ -68,7 +68,7 @@ def dot(left: Array, right: Array, count: Value) -> Value:
         wide = Variable(constant(0, FLOAT, 4 * LANES))
         accumulate(wide, 4 * LANES)
         result.value = sum_lanes(wide.value)
-    narrow = Variable(constant(0, FLOAT, LANES))
+    narrow = zeros()
     accumulate(narrow, LANES)
     return result.value + sum_lanes(narrow.value)
 
@@ -77,7 +77,7 @@ def row_dots(
     left: Callable[[Value], Array], right: Callable[[Value], Array], top: Value, count: Value
 ) -> Value:
     """`dot` for each of a vector's worth of rows from `top` on, with a row's result in its lane."""
-    totals = [Variable(constant(0, FLOAT, LANES)) for _ in range(LANES)]
+    totals = [zeros() for _ in range(LANES)]
     for at in loop(count, step=LANES):
         for offset, total in enumerate(totals):
             first, second = (side(top + offset).vector(at, LANES) for side in (left, right))

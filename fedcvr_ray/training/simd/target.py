@@ -1,6 +1,7 @@
 """The vector width and register count of the CPU that numba compiles for."""
 
 import platform
+from typing import Any
 
 from llvmlite.binding import get_host_cpu_features
 from numba import config
@@ -27,6 +28,6 @@ def _features() -> str:
 LANES, REGISTERS = vector_shape(platform.machine(), _features())
 
 
-def padded(count: int) -> int:
-    """`count` rounded up to whole vectors."""
-    return -(-count // LANES) * LANES
+def padded(count: Any) -> Any:
+    """`count` rounded up to whole vectors. It may be a traced value."""
+    return (count + (LANES - 1)) & -LANES

@@ -1,7 +1,8 @@
-"""Markdown in which a user's text stays text."""
+"""Markdown and CSV in which a user's text stays text."""
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 
 def markdown_text(text: str) -> str:
@@ -14,3 +15,10 @@ def markdown_table(rows: Sequence[Sequence[str]]) -> str:
     header, *body = [[markdown_text(cell) for cell in row] for row in rows]
     lines = [header, ["---"] * len(header), *body]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def never_a_formula(value: Any) -> Any:
+    """A leading apostrophe makes a spreadsheet keep the text as text."""
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return "'" + value
+    return value
