@@ -60,7 +60,7 @@ def round_seconds(run: Run, bounds: Integers) -> Doubles:
     each = (each + SECONDS_PER_CLIENT) * max(1, run.traits.passes)
     if settings.rows_per_client:
         each += sizes * SECONDS_PER_SYNTHETIC_ROW
-    answering = run.schedule.rate * (1 - settings.client_dropout)
+    answering = max(run.schedule.rate * (1 - settings.client_dropout), 1e-9)  # Times are divisors.
     totals: Doubles = np.add.reduceat(each * strides, np.cumsum(sampled) - sampled)
     return totals * answering
 

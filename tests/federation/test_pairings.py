@@ -16,13 +16,18 @@ from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+import fedcvr_ray
 from fedcvr_ray import InputError
+from fedcvr_ray.analysis import report
+from fedcvr_ray.measures import KIND_METRICS
 from fedcvr_ray.settings import BASELINES, DECLARED
 from fedcvr_ray.strategies.base import overridden
 from fedcvr_ray.strategies.recipes import BUILT_IN
 from fedcvr_ray.streams import stream
 from fedcvr_ray.study.study import rivals
+from fedcvr_ray.tasks.base import NEEDS_CLASSES
 from fedcvr_ray.training.kernel.trainer import KernelTrainer
+from tests.cohorts import LABELS, made_up, settings_for
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 OWN_STRATEGY, OWN_MODEL = (
@@ -35,8 +40,8 @@ NARROWED = {
     "sites": st.sampled_from(["cardio5", "flamby", "synthetic"]),
     "schema": st.just("cardio"),
     "site_column": st.none(),
-    "split_column": st.none(),
-    "holdout_by": st.none(),
+    "split_column": st.just("side"),
+    "holdout_by": st.just("region"),
     "site_count": st.integers(2, 3),
     "holdout": st.sampled_from(["cleveland", "switzerland"]),
     "model": st.sampled_from(["logistic", "mlp-7", "mlp-17-3-9", OWN_MODEL]),
@@ -67,16 +72,43 @@ STRATEGIES = [*BUILT_IN, *BUILT_IN, *BASELINES, OWN_STRATEGY]
 OTHERS = sorted(DECLARED.keys() - {*NOISE, "rounds", "mechanism", "strategy"})
 MECHANISMS = ("local", "central", "record", "secure")
 NEEDS = {
-    "attack": ["attackers"],
-    "attackers": ["attack"],
+    "attack": ["attackers", "clients"],
+    "attackers": ["attack", "clients"],
     "attack_scale": ["attack", "attackers"],
     "tolerated": ["aggregator"],
     "partition": ["clients"],
     "stragglers": ["local_steps"],
 }
 """Settings that mean little without another, which is therefore drawn with them."""
-NOT_SECURE = {"aggregator", "local_steps", "client_momentum", "finetune_epochs", "weighting"}
+NOT_SECURE = {"local_steps", "client_momentum", "finetune_epochs", "weighting"}
 MOST_REFUSED = 0.3
+
+
+KINDS = LABELS | {"binary": {"name": "died", "negative": [0], "positive": [1]}}
+OWN_SITES = ["cleveland", "hungarian", "switzerland", "tiny", "lone"]
+
+
+def on_own_file(chosen, random):
+    """The same settings on a user's file, with repeated visits and rows that have no label."""
+    rows = made_up(150, 60, 40, 4, 1, seed=random.integers(100), visits=random.integers(1, 3))
+    number = rows.site.str[1].astype(int)
+    rows = rows.assign(
+        site=np.take(OWN_SITES, number),
+        region=np.take(OWN_SITES, number % 3),
+        side=np.where(rows.person % 4, "train", "test"),
+        points=rows.marker.round(),
+    )
+    for label in ("stay", "grade", "died"):
+        rows[label] = rows[label].where(random.random(len(rows)) > 0.05)
+    binary = chosen.keys() & NEEDS_CLASSES.keys() and random.random() < 0.85
+    kind = "binary" if binary else random.choice([*KINDS]).item()
+    for name in chosen.keys() & {"search_metric", "report_metric"}:
+        chosen[name] = random.choice(KIND_METRICS[kind]).item()
+    if chosen["strategy"] == "site-prevalence" and kind == "binary":
+        chosen["strategy"] = "column:points"
+    if "holdout_by" in chosen:
+        chosen.setdefault("holdout", "hungarian")
+    return chosen | settings_for(rows, KINDS[kind])
 
 
 def only_at_server(strategy):
@@ -95,17 +127,24 @@ def drawn_settings(draw):
     strategy, mechanism = (random.choice(each).item() for each in (STRATEGIES, MECHANISMS))
     chosen, noise = {"strategy": strategy, "mechanism": mechanism}, random.choice([*NOISE]).item()
     if random.random() < 0.85:  # Most draws avoid the refusals that have tests of their own.
-        if not only_at_server(strategy) or NOT_SECURE.intersection(names):
+        if "aggregator" in names:
+            chosen["strategy"] = strategy = random.choice(["fedavg", "fedprox", "fedcvr"]).item()
+        if "aggregator" in names or strategy in ("qfedavg", "ditto", "mr-mtl", *BASELINES[:2]):
+            chosen["mechanism"] = random.choice(["local", "record"], p=[0.3, 0.7]).item()
+        elif not only_at_server(strategy) or NOT_SECURE.intersection(names):
             chosen["mechanism"] = random.choice(MECHANISMS, p=[0.3, 0.2, 0.5, 0]).item()
         if "site_epsilon" in names:
             chosen["mechanism"], noise = "record", "epsilon"
-        elif strategy in BASELINES[2:] or random.random() < 0.6:
+        elif strategy in (*BASELINES[2:], "qfedavg") or random.random() < 0.6:
             noise = "sigma"
         values["local_steps"] += "stragglers" in names
         chosen |= {"client_optimizer": "sgd"} if "client_momentum" in names else {}
     if random.random() < 0.15:
         values["sigma"] = 0
-    return chosen | {name: values[name] for name in (*names, noise, "rounds")}
+    chosen |= {name: values[name] for name in (*names, noise, "rounds")}
+    if chosen.keys() & {"split_column", "holdout_by"} or random.random() < 0.4:
+        return on_own_file(chosen, random)
+    return chosen | {name: "auc" for name in chosen if chosen[name] in ("mse", "r2", "c_index")}
 
 
 def gaussian_epsilon(sigma, rate, steps, delta, replaced, opening):
@@ -179,7 +218,7 @@ def outcome(planned, given_settings):
     np.testing.assert_equal(row | timeless, elsewhere.summary | timeless)
     np.testing.assert_equal(record.tables, elsewhere.tables)
     if row["status"] == "ok":
-        assert all(0 <= row[metric] <= 1 for metric in ("accuracy", "site_accuracy", "brier"))
+        assert row[run.task.search_metric] >= 0
     for name in ("epsilon", "epsilon_patient"):
         if math.isinf(row[name]):
             assert row["privacy_note"] and name not in given_settings
@@ -202,6 +241,21 @@ def outcome(planned, given_settings):
     return "holds" if math.isfinite(row["epsilon"]) else "void"
 
 
+def check_what_is_shared(given_settings):
+    """The run has a report, and any model that it has predicts."""
+    results = fedcvr_ray.run(**given_settings)
+    with patch.object(report, "png_and_pdf", return_value=(b"", b"")):  # Drawing is slow.
+        assert " nan" not in results.report().page
+    try:
+        model, tested = results.model(), results.predictions()
+    except InputError as refusal:
+        assert "has no single model" in str(refusal)
+        return
+    if given_settings.get("site_column") and results.runs["preprocessing"][0] == "fixed":
+        again = model.predict(given_settings["sites"].iloc[tested["row"] - 1]).drop(columns="row")
+        np.testing.assert_array_equal(again, tested[again.columns])
+
+
 def test_a_draw_runs_soundly_or_is_refused(planned):
     outcomes = Counter()
 
@@ -212,9 +266,12 @@ def test_a_draw_runs_soundly_or_is_refused(planned):
     )
     @given(drawn_settings())
     def check(given_settings):
-        outcomes[outcome(planned, given_settings)] += 1
+        outcomes[found := outcome(planned, given_settings)] += 1
+        if found != "refused":
+            check_what_is_shared(given_settings)
 
     check()
+    print(outcomes)
     assert outcomes["refused"] <= MOST_REFUSED * outcomes.total(), outcomes
 
 
