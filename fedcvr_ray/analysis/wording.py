@@ -163,15 +163,19 @@ def level(name: str, value: Any) -> str:
         return f"{percent(value)} of patients"
     if name in ("arm", "strategy", "test", "rows", "attack"):
         return str(value)
-    if name in ("attackers", "stragglers"):
-        return f"{percent(value)} {name}" if value else f"no {name}"
+    if name in ("attackers", "stragglers", "client_dropout"):
+        return f"{percent(value) if value else 'no'} {name.replace('_', ' ')}"
     if name in ("mechanism", "partition"):
         return f"{value} {name}"
     return f"{symbol(name)} = {plain(value)}"
 
 
 def levels(values: Mapping[str, Any]) -> str:
-    unsaid = {"row_share": 1} | ({"test": "all sites train"} if values.get("site_count") else {})
+    unsaid: dict[str, Any] = {"row_share": 1}
+    unsaid |= {"test": "all sites train"} if values.get("site_count") else {}
+    reliable = {"stragglers": 0, "client_dropout": 0}
+    if any(value is not None for name, value in values.items() if reliable.get(name) != value):
+        unsaid |= reliable
     return ", ".join(
         level(name, value)
         for name, value in values.items()

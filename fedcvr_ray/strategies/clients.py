@@ -76,8 +76,10 @@ class Clients:
             pulls[:] = np.ravel(pull)
             if anchor is not None:
                 # The trainers pull towards the start. The rest of the term is a constant.
-                shift = pulls[:, None] * (starts - self._vectors("anchor", anchor))
-                added = (shift if added is None else shift + added).astype(np.float32)
+                shift = np.empty((len(self), self._size), np.float32)
+                np.subtract(starts, self._vectors("anchor", anchor), out=shift)
+                shift *= pulls.astype(np.float32)[:, None]
+                added = shift if added is None else shift + added
         if added is not None and added.ndim == 1:
             added = np.broadcast_to(added, (len(self), self._size))
         return self._training.train(starts, added, pulls, lr)

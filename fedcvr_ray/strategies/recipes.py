@@ -126,13 +126,13 @@ class QFedAvg(FedAvg):
 
     def client_step(self, clients: Clients, weights: Floats, state: Any) -> tuple[Floats, Any]:
         updates, loss = clients.train(weights), clients.losses_at(weights) + 1e-10
-        squares = np.square(updates).sum(axis=1)
+        squares = np.einsum("ki,ki->k", updates, updates)
         clients.send(loss=loss, damping=1 + self.q * squares / (clients.lr * loss))
         return updates, state
 
     def aggregate(self, updates: Floats, weights: Doubles, **sent: Any) -> Any:
         shares = weights * (sent["loss"] / sent["loss"].max()) ** self.q
-        return np.einsum("k,ki", shares, updates) / (shares * sent["damping"]).sum()
+        return np.einsum("k,ki", shares.astype(np.float32), updates) / sum(shares * sent["damping"])
 
 
 class Drift(NamedTuple):

@@ -83,3 +83,9 @@ def test_the_spread_is_over_clients_where_sites_are_divided_and_else_over_sites(
         assert row["scored_clients"] == row["clients"]
         assert row["std"] == pytest.approx(by_run.std(ddof=0).mean())
         assert row["worst_tenth"] == pytest.approx(by_run.nlargest(worst).mean())
+
+
+@pytest.mark.parametrize(("partition", "warned"), [("label", True), ("iid", False)])
+def test_personal_models_that_can_tell_the_label_from_the_client_are_pointed_out(partition, warned):
+    results = study(strategy=["fedavg", "ditto"], clients=20, partition=partition, sigma=0)
+    assert ("chosen by their label" in make_report([results]).page) == warned

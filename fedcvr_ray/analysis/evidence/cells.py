@@ -92,6 +92,13 @@ class CellResults:
         return f"{held[0]} held out" if held else "all sites train"
 
     @property
+    def knows_labels_by_client(self) -> bool:
+        """Whether test patients were dealt to clients by label, and then met personal models."""
+        dealt = self.typical.get("partition") in ("dirichlet", "label")
+        divided = self.typical.get("score_clients")
+        return bool(dealt and divided and self.typical.get("personal_models"))
+
+    @property
     def rows(self) -> str | None:
         if self.is_baseline:
             return None

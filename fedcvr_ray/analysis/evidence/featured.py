@@ -34,6 +34,7 @@ def featured(evidence: Evidence, among: list[CellResults] | None = None) -> Cell
             cell.typical["holdout"] is not None,
             cell.is_drawn,
             cell.rows == "synthetic clients",
+            cell.knows_labels_by_client,
         )
         order = outcomes.index(cell.outcome)
         return (not cell.complete, *unusual, order, strength, is_noised(cell))

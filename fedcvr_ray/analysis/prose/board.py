@@ -34,7 +34,6 @@ from fedcvr_ray.analysis.prose.outcomes import main_figures, what_it_means
 from fedcvr_ray.analysis.wording import (
     METRIC_NAMES,
     budget,
-    budgets,
     capital,
     counted,
     level,
@@ -139,8 +138,6 @@ def _joining(findings: Findings) -> Iterator[Answer]:
         f"Against training alone, the error of prediction ({total['loss']}) is "
         f"{listed([*changes, f'{_change(total)} over all patients'])}."
     ]
-    if joining.cell is not findings.cell:
-        grounds.insert(0, f"This is for {evidence.short_label(joining.cell)}.")
     rows = joining.bands or [total]
     verdict = f"{capital(_who_gains(joining))}."
     if any(outcome(row) == "lose" for row in rows):
@@ -168,6 +165,8 @@ def _joining(findings: Findings) -> Iterator[Answer]:
         which = f"{count} {len(others)} other configurations"
         named = listed(f"“{evidence.short_label(cell)}”" for cell in worse)
         grounds.append(f"Joining does harm overall with {named if len(worse) < 3 else which}.")
+    if joining.cell is not findings.cell:
+        verdict += f" That is for {evidence.short_label(joining.cell)}."
     if not joining.bands:
         grounds.append("With one split, the sizes are withheld; give several seeds to see them.")
     yield Answer("Should a hospital join?", verdict, " ".join(grounds))
@@ -220,7 +219,7 @@ def _how_many(findings: Findings) -> Iterator[Answer]:
             continue
         goal = (
             f"within {plain(evidence.margin)} of the {_metric(evidence)} with all data pooled and "
-            f"no privacy ({score(evidence.mean(first.pooled))})"
+            f"no privacy ({score(evidence.mean(first.pooled), evidence.metric)})"
         )
         verdict = f"None of the sizes tried, up to {_size(first, 0)}, is surely {goal}."
         if first.sufficient:
@@ -262,7 +261,7 @@ def _usable(findings: Findings) -> Iterator[Answer]:
     evidence, cell = findings.evidence, findings.cell
     if cell is None:
         return
-    verdict = f"Its {_metric(evidence)} is {score(evidence.mean(cell))}"
+    verdict = f"Its {_metric(evidence)} is {score(evidence.mean(cell), evidence.metric)}"
     grounds = ["An AUC of 0.5 is chance, and 1 is perfect."] * evidence.metric.endswith("auc")
     grounds += what_it_means(cell, evidence.metric)
     ratio, slope = (cell.estimate(name).mean for name in ("observed_expected", "calibration_slope"))
@@ -336,7 +335,7 @@ def _against(evidence: Evidence, cell: CellResults, other: CellResults) -> list[
     better = (test.difference.mean > 0) != (evidence.metric in LOWER_IS_BETTER)
     judged = ", which is " + ("clearly worse" if better else "clearly better")
     judged = judged if test.significant(1) else ", which is not clearly different"
-    return [f"{rival} gives {score(test.mean_b)}{judged * (test.p is not None)}."]
+    return [f"{rival} gives {score(test.mean_b, evidence.metric)}{judged * (test.p is not None)}."]
 
 
 def _travel(findings: Findings) -> Iterator[Answer]:
@@ -369,7 +368,7 @@ def _travel(findings: Findings) -> Iterator[Answer]:
         )
     cell, first = folds.cell, findings.cell
     if first is None or (cell.name, cell.noise) != (first.name, first.noise):
-        grounds.append(f"This is for {findings.evidence.short_label(cell, without=['test'])}.")
+        verdict += f" That is for {findings.evidence.short_label(cell, without=['test'])}."
     yield Answer(question, verdict, " ".join(grounds))
 
 
@@ -378,16 +377,10 @@ def _privacy_cost(evidence: Evidence) -> Iterator[Answer]:
     contrasts = [each for each in against_no_privacy(evidence) if each.cell in evidence.full_size]
     sentences = []
     for mechanism, group in grouped(contrasts, lambda each: _mechanism(each.cell)).items():
-        epsilons = [each.cell.worst("epsilon_patient") or 0 for each in group]
-        costs, weak = [-each.gain for each in group], min(epsilons) > WEAK_EPSILON
-        strength = f"at patient ε = {budgets(epsilons)}" + ", which promises little" * weak
-        sentences.append(
-            (
-                (weak, max(costs)),
-                f"With {mechanism}, it costs {scores(costs)} in {_metric(evidence)}, "
-                f"{strength if holds(min(epsilons)) else 'with no guarantee for a patient'}.",
-            )
-        )
+        cells, costs = [each.cell for each in group], [-each.gain for each in group]
+        weak = min(cell.worst("epsilon_patient") or 0 for cell in cells) > WEAK_EPSILON
+        cost = f"With {mechanism}, it costs {scores(costs)} in {_metric(evidence)}"
+        sentences.append(((weak, max(costs)), f"{cost}, {questions.strength(cells)}."))
     if sentences:
         first, *others = (text for _, text in sorted(sentences))
         grounds = [*others, "A smaller ε protects a patient better."]

@@ -33,15 +33,22 @@ _FLOOR_METRICS = ("auc", "brier")
 
 
 def leak(evidence: Evidence) -> list[str]:
+    sentences = []
+    if dealt := [cell for cell in evidence.cells if cell.knows_labels_by_client]:
+        sentences.append(
+            "Under a label-skewed partition, a patient's client is chosen by their label. So "
+            f"personal models ({listed(cell.name for cell in dealt)}) gain from knowing the "
+            "client, as they would not at a real hospital."
+        )
     # Classes that are easily told apart, such as digits, reach such an AUC honestly.
-    cells = [cell for cell in evidence.cells if cell.kind != "classes"]
+    cells = [c for c in evidence.cells if c.kind != "classes" and not c.knows_labels_by_client]
     highest = max(distinct(cell.estimate("auc").mean for cell in cells), default=0)
-    if highest <= LEAKY_AUC:
-        return []
-    return [
-        f"A pooled AUC of {score(highest)} is suspiciously high: the outcome has probably leaked "
-        "into a feature. Check that each feature is known before the outcome is."
-    ]
+    if highest > LEAKY_AUC:
+        sentences.append(
+            f"A pooled AUC of {score(highest)} is suspiciously high: the outcome has probably "
+            "leaked into a feature. Check that each feature is known before the outcome is."
+        )
+    return sentences
 
 
 def privacy_cost(evidence: Evidence) -> list[str]:
@@ -55,7 +62,7 @@ def privacy_cost(evidence: Evidence) -> list[str]:
         )
         parts.append(
             f"{scores(-each.gain for each in group)} {kind} "
-            f"{_strength([each.cell for each in group])}, against {references} "
+            f"{strength([each.cell for each in group])}, against {references} "
             f"({interval(worst.change, len(group), sign, named=not parts)})"
         )
     return [f"In {METRIC_NAMES[evidence.metric]}, privacy costs {'; '.join(parts)}."] * bool(parts)
@@ -138,7 +145,7 @@ def _by_noise(contrasts: Sequence[Contrast]) -> dict[str, list[Contrast]]:
     return grouped(contrasts, kind)
 
 
-def _strength(cells: Sequence[CellResults]) -> str:
+def strength(cells: Sequence[CellResults]) -> str:
     epsilons = [cell.worst("epsilon_patient") or 0 for cell in cells]
     covered = [epsilon for epsilon in epsilons if epsilon and holds(epsilon)]
     if not covered:
