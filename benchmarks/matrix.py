@@ -16,7 +16,7 @@ from fedcvr_ray.results.store import Store
 from fedcvr_ray.settings import BASELINES
 from fedcvr_ray.strategies.recipes import BUILT_IN
 
-CLIENTS = (7, 730)
+CLIENTS = (7, 100, 730)
 TORCH_ROUNDS = 1
 LIMIT = 1.5
 SITE_FILE = ROOT / "fedcvr_ray" / "datasets" / "bundled" / "framingham.csv"
@@ -24,9 +24,12 @@ SINGLE_SETTINGS: dict[str, list[object]] = {
     "strategy": [name for name in (*BUILT_IN, *BASELINES) if name != JOB["strategy"]],
     "mechanism": ["central", "record", "secure"],
     "sigma": [0],
-    "partition": ["label", "quantity", "feature"],
+    "aggregator": ["median", "trimmed-mean", "krum"],
+    "partition": ["dirichlet", "label", "quantity", "feature"],
     "participation": [0.3],
     "client_dropout": [0.3],
+    "stragglers": [0.5],
+    "row_share": [0.5],
     "rows_per_client": [6],
     "sites": ["synthetic"],
     "preprocessing": ["site"],
@@ -35,7 +38,10 @@ SINGLE_SETTINGS: dict[str, list[object]] = {
     "model": ["logistic"],
     "client_optimizer": ["sgd"],
     "local_steps": [5],
+    "weight_decay": [0.01],
     "weighting": ["equal"],
+    "average_last": [0.5],
+    "score_clients": [True],
     "positive_weight": [3],
     "finetune_epochs": [5],
     "threshold": ["tuned"],
@@ -49,9 +55,13 @@ def features(bench: Bench) -> Iterator[tuple[str, Values]]:
     """Each feature's title, and how its settings differ from the plain run's."""
     changes: list[Values] = [
         *({name: value} for name, values in SINGLE_SETTINGS.items() for value in values),
+        {"client_optimizer": "sgd", "client_momentum": 0.9},
+        *({"attack": attack, "attackers": 0.2} for attack in ("label-flip", "sign-flip")),
         {"mechanism": "central", "clip": "adaptive"},
         {"mechanism": "central", "participation": 0.3, "epsilon": 2},
         {"mechanism": "record", "epsilon": 2},
+        {"mechanism": "record", "epsilon": 2, "site_epsilon": "cleveland=4"},
+        {"mechanism": "record", "epsilon": 2, "strategy": "site-only"},
         {"mechanism": "local", "epsilon_patient": 2},
     ]
     for change in changes:
@@ -138,7 +148,7 @@ def main() -> None:
     parser = parser_for("matrix", __doc__)
     add = parser.add_argument
     add("part", nargs="?", choices=["features", "commands"], help="(default: both)")
-    add("--clients", nargs="+", type=int, default=CLIENTS, metavar="N", help="(default: 7 730)")
+    add("--clients", nargs="+", type=int, default=CLIENTS, metavar="N", help="(default: 7 100 730)")
     add("--only", default="", metavar="TEXT", help="only the features whose title has this text")
     args = parser.parse_args()
     sizes = sorted(args.clients)
@@ -146,7 +156,7 @@ def main() -> None:
         if args.part != "commands":
             bench.show("features", feature_table(bench, sizes, args.only))
         if args.part != "features" and not args.only:
-            bench.show("commands", command_table(bench, sizes))
+            bench.show("commands", command_table(bench, sorted({sizes[0], sizes[-1]})))
 
 
 if __name__ == "__main__":

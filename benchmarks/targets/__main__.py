@@ -1,13 +1,14 @@
 """Measure the targets for speed, memory and scale. Most parts take up to about two minutes."""
 
 from benchmarks.harness.bench import parser_for, sitting
-from benchmarks.targets import commands, coordinator, scale, shapes
+from benchmarks.targets import commands, coordinator, outcomes, scale, shapes
 
 PARTS = {
     "study": commands.study,
     "memory": commands.memory,
     "start-up": commands.start_up,
     "shapes": shapes.shapes,
+    "outcomes": outcomes.outcomes,
     "accounting": coordinator.accounting,
     "scale": scale.growth,
     "cores": scale.cores,

@@ -9,15 +9,14 @@ from benchmarks.harness.bench import Bench
 from benchmarks.harness.page import at_least, at_most, number, table
 from benchmarks.harness.processes import ONE_CORE
 from benchmarks.harness.product import JOB
-from fedcvr_ray.strategies.recipes import BUILT_IN
 
+STRATEGIES = ["fedavg", "fedavgm", "fedprox", "fedadam", "fedyogi", "fedadagrad", "fedcvr"]
 MECHANISMS: dict[str, dict[str, object]] = {
     "`record`, sampling rate 0.2": {"mechanism": "record", "sampling_rate": 0.2},
     "`central`, 500 clients, participation 0.1": {
         "mechanism": "central",
         "clients": 500,
         "participation": 0.1,
-        "strategy": [name for name in BUILT_IN if name != "scaffold"],  # It has no ε here.
     },
 }
 LIGHT = JOB | {"model": "logistic", "local_steps": 1}
@@ -39,7 +38,7 @@ class Sleeper(FedAvg):
 
 
 def accounting(bench: Bench) -> str:
-    grid = {"epsilon": [1, 2, 4], "strategy": list(BUILT_IN), "seed": list(range(5))}
+    grid = {"epsilon": [1, 2, 4], "strategy": STRATEGIES, "seed": list(range(5))}
     grid |= bench.size({}, {"epsilon": 1, "seed": 0, "rounds": 2})
     rows = []
     for title, mechanism in MECHANISMS.items():
