@@ -41,7 +41,7 @@ Placement = dict[str, list[PlacedShard]]
 SECONDS_WORTH_AN_ACTOR = 0.5
 """A further actor must save more time than it takes to start."""
 MOST_RUNS_IN_A_STACK = 128
-STACK_ROUND_SECONDS = 0.01
+STACK_ROUND_SECONDS = 0.1
 """A stack whose round takes this long gains nothing from further runs."""
 STACKS_FOR_A_CORE = 3
 """With several cores, the institutions need some stacks to train while the driver steps others."""
