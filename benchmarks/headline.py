@@ -14,7 +14,7 @@ from benchmarks.peers import workload
 
 PEERS = ("jax", "flower", "pfl", "opacus", "sgemm")
 CLIENTS, FURTHER_CLIENTS = (5, 100, 500), (20, 250, 2000)
-SEEDS = 24
+SEEDS = 48
 TUNE_CORES = {"tune": ONE_CORE, "tune on all": ALL_CORES}
 SIMULATOR_TARGETS = {5: 60, 100: 100, 500: 180}
 NAMES = {

@@ -46,7 +46,7 @@ def shapes(bench: Bench) -> str:
         [*name, number(ours, " s"), number(torch, " s"), at_least(torch / ours, 1)]
         for name, ours, torch in zip(names, seconds[::2], seconds[1::2], strict=True)
     ]
-    return table(["Model", "RunBatch", "Features", "Built in", "Torch", "Speed (target)"], rows)
+    return table(["Model", "Batch", "Features", "Built in", "Torch", "Speed (target)"], rows)
 
 
 def _random_sites(bench: Bench, features: int) -> dict[str, str]:

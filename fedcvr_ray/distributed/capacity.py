@@ -11,7 +11,7 @@ import psutil
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.distributed.limits import core_limits, memory_limits
 from fedcvr_ray.errors import InputError
-from fedcvr_ray.federation.cost import SYNTHETIC_ROWS, run_bytes, seconds_of
+from fedcvr_ray.federation.cost import SYNTHETIC_ROWS, is_predictable, run_bytes, seconds_of
 from fedcvr_ray.federation.placement import Actors, institution_count
 
 ACTOR_BYTES = 200 * 2**20
@@ -95,6 +95,8 @@ def fit(
             "Use --actors auto or a smaller number: the results are the same."
         )
     worthwhile = math.ceil(sum(seconds.values()) / (SECONDS_WORTH_A_CORE * group_cores))
+    if not all(map(is_predictable, runs)):
+        worthwhile = len(runs)
     places = sum(cores // group_cores for cores in capacity.node_cores)
     groups = min(places, capacity.cores // group_cores, worthwhile, len(runs))
     memory_decides = capacity.memory // group_bytes < max(groups, places)

@@ -12,6 +12,7 @@ from fedcvr_ray.algorithm.stack import can_stack, stack_key
 from fedcvr_ray.arrays import Doubles, Integers, spans
 from fedcvr_ray.settings import score_column
 from fedcvr_ray.strategies.traits import Use
+from fedcvr_ray.usercode.definition import UserCode
 
 FLOPS = 9e10
 SECONDS_PER_ROW = 7e-9
@@ -35,6 +36,11 @@ MOST_SITES_WITH_OWN_ACTORS = 8
 CHECKPOINT_COPIES = 4
 """How many times the clients' state is in memory while a checkpoint is on its way to the disk."""
 SYNTHETIC_ROWS = "the synthetic rows that are drawn together"
+
+
+def is_predictable(run: Run) -> bool:
+    """False if a user's strategy does more than the server's step, which may take any time."""
+    return not (run.strategy and isinstance(run.strategy.source, UserCode) and run.traits.uses)
 
 
 def round_seconds(run: Run, bounds: Integers) -> Doubles:

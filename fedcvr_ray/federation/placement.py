@@ -10,6 +10,7 @@ from fedcvr_ray.algorithm.stack import stack_key
 from fedcvr_ray.federation.cost import (
     MOST_SITES_WITH_OWN_ACTORS,
     evaluation_seconds,
+    is_predictable,
     round_seconds,
     seconds_of,
     whole_round_seconds,
@@ -102,6 +103,8 @@ def place(stacks: Sequence[Stack], actors: Actors, cores: int, most_actors: int)
 
 
 def _worthwhile_actors(shards: Sequence[PlacedShard], cores: float) -> int:
+    if not all(is_predictable(placed.stack[0]) for placed in shards):
+        return math.ceil(cores)
     work = sum(seconds * stack[0].settings.rounds for stack, _, seconds in shards)
     return math.ceil(min(cores, work / SECONDS_WORTH_AN_ACTOR))
 

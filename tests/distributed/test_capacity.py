@@ -8,7 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedcvr_ray.distributed.capacity import check_memory, this_machine
+from fedcvr_ray import FedAvg
+from fedcvr_ray.distributed.capacity import Capacity, check_memory, fit, this_machine
 from fedcvr_ray.distributed.connection import object_store_bytes
 from fedcvr_ray.distributed.trials import settings_covered
 from fedcvr_ray.errors import InputError
@@ -143,3 +144,16 @@ def test_a_trial_shows_the_settings_that_its_runs_cover():
 
     assert (shown["seed"], shown["rounds"], shown["strategy"]) == ([1, 2], 3, "fedavg")
     assert "mu" not in shown
+
+
+class OwnStep(FedAvg):
+    def client_step(self, clients, weights, state):
+        return clients.train(weights), state
+
+
+@pytest.mark.parametrize(("strategy", "groups"), [("fedavg", 1), (OwnStep, 8)])
+def test_a_users_client_step_gets_all_the_cores_since_its_time_is_unknown(strategy, groups):
+    study = study_from(None, {"strategy": strategy, "rounds": 2, "seed": [*range(20)]})
+    runs = StudyPlan(study, MemoryStore(), bytes(32)).missing_runs()
+    allocation = fit(runs, {runs[0].data_digest: 13}, Capacity([32], 2**36, 32, 32), "auto")
+    assert allocation.groups == groups
