@@ -14,7 +14,7 @@ import fedcvr_ray
 def time_runs(cases: list[dict[str, Any]], repeats: int) -> dict[str, float]:
     """For each case `i`: its median seconds, its local steps, and the peak GB up to its end."""
     for settings in cases:  # Imports, and loads the compiled code.
-        fedcvr_ray.run(**settings | {"rounds": 1, "local_epochs": None, "local_steps": 1})
+        fedcvr_ray.run(**settings | {"rounds": 1, "local_epochs": None, "local_steps": 2})
     answer = {}
     for i, settings in enumerate(cases):
         samples = []

@@ -26,16 +26,13 @@ def growth(bench: Bench) -> str:
         rows.append(_row(title, (small.seconds, large.seconds), (small.peak, large.peak), target))
 
     sweeps = [JOB | {"rounds": rounds, "seed": range(runs)} for runs in (8, 80)]
-    start_up = product.start_up_seconds(bench, JOB)
     few, many = (product.tune(bench, each, watch_memory=True) for each in sweeps)
     seconds, peaks = (few.seconds, many.seconds), (few.memory.pss, many.memory.pss)
     rows.append(_row("8 to 80 runs of `fedcvr tune`", seconds, peaks, 11))
-    net = number((many.seconds - start_up) / (few.seconds - start_up), "x")
     peak = product.tune(bench, million, watch_memory=True).memory.pss
     return (
         f"{table(['From, to', 'Seconds', 'Time (target)', 'Peak GB'], rows)}\n\n"
-        f"With start-up subtracted, ten times the runs take {net} the time. Through `fedcvr tune`, "
-        f"the million clients peak at {at_most(peak, 2, ' GB')}."
+        f"Through `fedcvr tune`, the million clients peak at {at_most(peak, 2, ' GB')}."
     )
 
 

@@ -4,9 +4,11 @@ The first rows give the separator and the header. Arrow then parses the rest. Py
 only those first rows, and looks for the line of a fault, which Arrow does not report.
 """
 
+import codecs
 import csv
 import io
 import re
+import shutil
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -81,7 +83,9 @@ class _Text:
     def read(cls, path: Path) -> "_Text":
         with reading(path):
             text = io.TextIOWrapper(io.BytesIO(file_bytes(path, MAX_TEXT_BYTES)), "utf-8-sig")
-            data = text.read().encode()
+            # Piece by piece, since decoding a large file at once copies it three times.
+            shutil.copyfileobj(text, codecs.getwriter("utf-8")(copy := io.BytesIO()))
+        data = copy.getvalue()
         if b"\0" in data:
             raise InputError(
                 f"{path} is not a table in UTF-8 text: it is binary, or in another encoding. "
@@ -151,25 +155,34 @@ def _parse(data: bytes, separator: str, width: int, first_line: int) -> list[pa.
         return "skip"
 
     names = [str(i) for i in range(width)]
-    table = pyarrow.csv.read_csv(
-        pa.BufferReader(data),
-        # With threads, Arrow does not know the numbers of the rows.
-        pyarrow.csv.ReadOptions(
-            column_names=names, skip_rows=first_line - 1, block_size=_BLOCK_BYTES, use_threads=False
-        ),
-        pyarrow.csv.ParseOptions(
-            delimiter=separator,
-            newlines_in_values=True,
-            ignore_empty_lines=False,
-            invalid_row_handler=set_aside,
-        ),
-        pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(names, pa.string()),
-            null_values=[""],
-            strings_can_be_null=True,
-            check_utf8=False,
-        ),
-    )
+
+    def read(threads: bool) -> pa.Table:
+        return pyarrow.csv.read_csv(
+            pa.BufferReader(data),
+            pyarrow.csv.ReadOptions(
+                column_names=names,
+                skip_rows=first_line - 1,
+                block_size=_BLOCK_BYTES,
+                use_threads=threads,
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=separator,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=None if threads else set_aside,
+            ),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.string()),
+                null_values=[""],
+                strings_can_be_null=True,
+                check_utf8=False,
+            ),
+        )
+
+    try:
+        table = read(threads=len(data) > _BLOCK_BYTES)
+    except pa.ArrowInvalid:  # With threads, Arrow does not know the numbers of uneven rows.
+        table = read(threads=False)
     if cut:
         rest = _parse("".join(cut.values()).encode(), separator, width, 1)
         places = np.r_[np.delete(np.arange(len(table) + len(cut)), list(cut)), list(cut)]
