@@ -4,6 +4,7 @@ A call through Ray takes about a millisecond of CPU, which is more than most sit
 still starts, places and watches the actor, brings it its rows, and carries calls between nodes.
 """
 
+import os
 import socket
 import tempfile
 import threading
@@ -18,7 +19,8 @@ BUFFER_BYTES = 2**21
 
 def serve_on_socket(answer: Callable[[bytes], bytes]) -> str | None:
     """Answers one caller from a thread. Returns the socket's path, or None if it has none."""
-    folder = Path(tempfile.mkdtemp(prefix="fedcvr-"))
+    # The private Ray's folder is removed even if the command is killed before the caller connects.
+    folder = Path(tempfile.mkdtemp(prefix="fedcvr-", dir=os.environ.get("RAY_TMPDIR")))
     try:
         listener = socket.socket(socket.AF_UNIX)
         listener.bind(str(folder / "socket"))
