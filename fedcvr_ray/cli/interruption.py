@@ -32,9 +32,12 @@ def interruptible() -> Iterator[None]:
     """After either signal the process exits with 130. All that is stored is safe at any moment."""
     signalled = threading.Event()
 
-    def interrupt(*_: object) -> NoReturn:
+    def interrupt(number: int, _: object) -> NoReturn:
         signalled.set()
         _ignore_signals()
+        if number == signal.SIGTERM:
+            # Unwinding would talk to a Ray that is ending, and Ray would exit with status 1.
+            _exit()
         _note_descendants()
         sys.unraisablehook = lambda _: None
         raise KeyboardInterrupt
