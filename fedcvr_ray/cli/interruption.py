@@ -83,6 +83,14 @@ def _note_descendants() -> None:
 def _kill_descendants() -> None:
     """`ray.shutdown` is not enough here: the main thread may be stuck, or still starting Ray."""
     _note_descendants()
+    # A Ray that is starting may add a child at any moment, so all are paused before any is killed.
+    paused: set[psutil.Process] = set()
+    while running := set(_descendants) - paused:
+        for process in running:
+            with suppress(psutil.Error):
+                process.suspend()
+        paused |= running
+        _note_descendants()
     for process in _descendants:
         with suppress(psutil.Error):
             process.kill()
