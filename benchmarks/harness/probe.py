@@ -14,7 +14,8 @@ import fedcvr_ray
 def time_runs(cases: list[dict[str, Any]], repeats: int) -> dict[str, float]:
     """For each case `i`: its median seconds, its local steps, and the peak GB up to its end."""
     for settings in cases:  # Imports, and loads the compiled code.
-        fedcvr_ray.run(**settings | {"rounds": 1, "local_epochs": None, "local_steps": 2})
+        steps = 2 if settings.get("stragglers") else 1  # Stragglers need two; `secure` allows one.
+        fedcvr_ray.run(**settings | {"rounds": 1, "local_epochs": None, "local_steps": steps})
     answer = {}
     for i, settings in enumerate(cases):
         samples = []
