@@ -2,8 +2,9 @@
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -11,14 +12,15 @@ from benchmarks.harness import product
 from benchmarks.harness.bench import Bench, Finished, parser_for, sitting
 from benchmarks.harness.page import ROOT, number, table
 from benchmarks.harness.product import JOB, Values
-from benchmarks.peers.workload import ROUNDS
+from benchmarks.peers.workload import EPOCHS, LAYERS, ROUNDS, SITE_ROWS, job_flops
 from fedcvr_ray.results.store import Store
-from fedcvr_ray.settings import BASELINES
+from fedcvr_ray.settings import BASELINES, Settings
 from fedcvr_ray.strategies.recipes import BUILT_IN
 
 CLIENTS = (7, 100, 730)
 TORCH_ROUNDS = 1
 LIMIT = 1.5
+GROUP, SEEDS = 8, 8
 SITE_FILE = ROOT / "fedcvr_ray" / "datasets" / "bundled" / "framingham.csv"
 SINGLE_SETTINGS: dict[str, list[object]] = {
     "strategy": [name for name in (*BUILT_IN, *BASELINES) if name != JOB["strategy"]],
@@ -47,8 +49,10 @@ SINGLE_SETTINGS: dict[str, list[object]] = {
     "threshold": ["tuned"],
     "measure_snr": [True],
 }
-Figures = tuple[Sequence[float], Sequence[float]]
-"""Seconds, and peak GB, at each size."""
+WEIGHTS = sum((inputs + 1) * outputs for inputs, outputs in pairwise(LAYERS))
+UNITS = {"Time": " s", "Memory": " GB"}
+Figures = Mapping[str, Sequence[float]]
+"""Those of `UNITS` that were measured, at each size."""
 
 
 def features(bench: Bench) -> Iterator[tuple[str, Values]]:
@@ -73,21 +77,66 @@ def features(bench: Bench) -> Iterator[tuple[str, Values]]:
     yield "The torch trainer, `mechanism = record`", torch | {"mechanism": "record"}
 
 
-def feature_table(bench: Bench, sizes: Sequence[int], only: str) -> str:
-    def measure(change: Values) -> Figures:
-        job = JOB | {"rounds": bench.size(ROUNDS, 1)} | dict(change)
-        if job["strategy"] in BASELINES or any(name.startswith("epsilon") for name in job):
-            del job["sigma"]
-        cases = [job | {"clients": size} for size in sizes]
-        timings = product.time_runs(bench, cases, bench.repeats)
-        return [timing.seconds for timing in timings], [timing.peak for timing in timings]
+def flops_ratio(bench: Bench, change: Values, clients: int) -> float:
+    """The feature's arithmetic over the plain run's, and 1 where it has no more."""
+    fitted = 1 - Settings().validation_share
+    if "search" in change:
+        return 1 + fitted * len(change["search"]["server_lr"])
+    if change.keys() & {"sites", "resample"}:  # With batches of one, the steps count the rows.
+        counted = JOB | dict(change, clients=clients, rounds=1, local_epochs=1, batch_size=1)
+        return product.time_runs(bench, [counted])[0].steps / sum(SITE_ROWS)
+    ratios = {
+        ("strategy", "ditto"): 2,
+        ("strategy", "qfedavg"): 1 + 1 / (3 * EPOCHS),  # A forward pass measures the loss.
+        ("aggregator", "krum"): 1 + ROUNDS * clients**2 * WEIGHTS / job_flops(),
+        ("threshold", "tuned"): 1 + fitted,
+    }
+    return max(ratios.get(setting, 1) for setting in change.items())
 
-    plain, short = measure({}), measure({"rounds": TORCH_ROUNDS})
-    rows = [_plain_row("The plain run", plain)]
-    for title, change in features(bench):
-        if only in title:
-            rows.append(_row(title, measure(change), short if "rounds" in change else plain))
-    return table(_header("Feature", sizes), rows)
+
+def _cases(bench: Bench, change: Values, sizes: Sequence[int]) -> list[dict[str, object]]:
+    job = JOB | {"rounds": bench.size(ROUNDS, 1)} | dict(change)
+    if job["strategy"] in BASELINES or any(name.startswith("epsilon") for name in job):
+        del job["sigma"]
+    return [job | {"clients": size} for size in sizes]
+
+
+def _groups(bench: Bench, only: Sequence[str]) -> Iterator[dict[str, Values]]:
+    """A few features at a time. Each group times the plain run anew, since machines drift."""
+    chosen = [each for each in features(bench) if any(text in each[0] for text in only or [""])]
+    for first in range(0, len(chosen), GROUP):
+        yield dict(chosen[first : first + GROUP])
+
+
+def run_table(bench: Bench, sizes: Sequence[int], only: Sequence[str]) -> str:
+    def measure(change: Values) -> Figures:
+        timings = product.time_runs(bench, _cases(bench, change, sizes), bench.repeats)
+        return {"Time": [t.seconds for t in timings], "Memory": [t.peak for t in timings]}
+
+    short, plain, rows = measure({"rounds": TORCH_ROUNDS}), {}, []
+    for group in _groups(bench, only):
+        plain = measure({})
+        for title, change in group.items():
+            base, flops = short if "rounds" in change else plain, _flops(bench, change, sizes)
+            rows.append(_row(title, measure(change), base, flops))
+    return _table("Through `run`", sizes, "The plain run", plain, rows)
+
+
+def tune_table(bench: Bench, sizes: Sequence[int], only: Sequence[str]) -> str:
+    seeds, plain, rows = {"seed": list(range(bench.size(SEEDS, 2)))}, {}, []
+    for group in _groups(bench, only):
+        # The torch trainer's rows make one round, all of which would count as start-up.
+        changes = {title: change for title, change in group.items() if "rounds" not in change}
+        cases = [case | seeds for c in ({}, *changes.values()) for case in _cases(bench, c, sizes)]
+        seconds = np.reshape(product.sweep_seconds(bench, cases), (-1, len(sizes)))
+        plain, *others = ({"Time": each} for each in seconds)
+        for (title, change), figures in zip(changes.items(), others, strict=True):
+            rows.append(_row(title, figures, plain, _flops(bench, change, sizes)))
+    return _table("Through `tune`", sizes, f"{SEEDS} plain runs", plain, rows)
+
+
+def _flops(bench: Bench, change: Values, sizes: Sequence[int]) -> list[float]:
+    return [flops_ratio(bench, change, size) for size in sizes]
 
 
 def commands(bench: Bench, clients: int) -> dict[str, Finished]:
@@ -117,46 +166,55 @@ def commands(bench: Bench, clients: int) -> dict[str, Finished]:
 
 def command_table(bench: Bench, sizes: Sequence[int]) -> str:
     by_size = [commands(bench, size) for size in sizes]
-    (first, plain), *others = (
-        (title, ([d[title].seconds for d in by_size], [d[title].memory.pss for d in by_size]))
+    figures = {
+        title: {
+            "Time": [done[title].seconds for done in by_size],
+            "Memory": [done[title].memory.pss for done in by_size],
+        }
         for title in by_size[0]
-    )
-    rows = [_plain_row(first, plain), *(_row(title, figures, plain) for title, figures in others)]
-    return table(_header("Command or call", sizes), rows)
+    }
+    (first, plain), *others = figures.items()
+    rows = [_row(title, own, plain, [1] * len(sizes)) for title, own in others]
+    return _table("Command or call", sizes, first, plain, rows)
 
 
-def _header(title: str, sizes: Sequence[int]) -> list[str]:
-    columns = [f"{what}, {size:,} clients" for what in ("Time", "Memory") for size in sizes]
-    return [title, *columns, f"Over {LIMIT}x"]
+def _table(
+    title: str, sizes: Sequence[int], first: str, plain: Figures, rows: Sequence[list[str]]
+) -> str:
+    header = [f"{what}, {size:,} clients" for what in plain for size in sizes]
+    cells = [number(value, UNITS[what]) for what in plain for value in plain[what]]
+    return table([title, *header, "Missed"], [[first, *cells, ""], *rows])
 
 
-def _plain_row(title: str, plain: Figures) -> list[str]:
-    seconds, peaks = plain
-    return [title, *(number(s, " s") for s in seconds), *(number(p, " GB") for p in peaks), ""]
-
-
-def _row(title: str, figures: Figures, plain: Figures) -> list[str]:
-    ratios = np.divide(figures, plain)
-    over = [
-        what for what, each in zip(("time", "memory"), ratios, strict=True) if max(each) > LIMIT
-    ]
-    cells = ["n/a" if math.isnan(ratio) else f"{ratio:.2f}x" for ratio in ratios.flat]
-    return [title, *cells, ", ".join(f"**{what}**" for what in over)]
+def _row(title: str, figures: Figures, plain: Figures, flops: Sequence[float]) -> list[str]:
+    """A ratio of FLOPs that is worth showing follows the time, in brackets."""
+    cells, missed = [], {}
+    for what in plain:
+        ratios = np.divide(figures[what], plain[what])
+        for ratio, work in zip(ratios, flops if what == "Time" else [1] * len(flops), strict=True):
+            shown = f" ({work:.2f}x)" if work >= 1.005 else ""
+            cells.append("n/a" if math.isnan(ratio) else f"{ratio:.2f}x{shown}")
+            if ratio > LIMIT * work:
+                missed[what] = f"**{what.lower()}**"
+    return [title, *cells, ", ".join(missed.values())]
 
 
 def main() -> None:
     parser = parser_for("matrix", __doc__)
     add = parser.add_argument
-    add("part", nargs="?", choices=["features", "commands"], help="(default: both)")
+    add("part", nargs="?", choices=["features", "sweeps", "commands"], help="(default: all)")
     add("--clients", nargs="+", type=int, default=CLIENTS, metavar="N", help="(default: 7 100 730)")
-    add("--only", default="", metavar="TEXT", help="only the features whose title has this text")
+    add("--only", nargs="+", metavar="TEXT", help="only the features whose title has such a text")
     args = parser.parse_args()
     sizes = sorted(args.clients)
+    ends = sorted({sizes[0], sizes[-1]})
     with sitting(args) as bench:
-        if args.part != "commands":
-            bench.show("features", feature_table(bench, sizes, args.only))
-        if args.part != "features" and not args.only:
-            bench.show("commands", command_table(bench, sorted({sizes[0], sizes[-1]})))
+        if args.part in (None, "features"):
+            bench.show("features", run_table(bench, sizes, args.only))
+        if args.part in (None, "sweeps"):
+            bench.show("sweeps", tune_table(bench, ends, args.only))
+        if args.part in (None, "commands") and not args.only:
+            bench.show("commands", command_table(bench, ends))
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from fedcvr_ray.training.simd.flow import loop
-from fedcvr_ray.training.simd.tracing import traced
+from fedcvr_ray.simd.flow import loop
+from fedcvr_ray.simd.tracing import traced
 
 
 def test_nrt_false_turns_off_numbas_memory_management():

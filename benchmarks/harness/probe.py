@@ -1,10 +1,11 @@
-"""Times a Python call of the product from inside its process. Arguments: run|sweep JSON"""
+"""Times a Python call of the product from inside its process. Arguments: run|sweep|sweeps JSON"""
 
 import json
 import resource
 import statistics
 import sys
 import time
+from collections import defaultdict
 from typing import Any
 from unittest.mock import patch
 
@@ -50,6 +51,35 @@ def time_sweep(**arguments: Any) -> dict[str, float]:
     return {"accounting": sum(spent), "coordinator": time.process_time()}
 
 
+def time_sweeps(cases: list[dict[str, Any]]) -> dict[str, float]:
+    """For each case `i`: a sweep's seconds from each driver's first report to its last.
+
+    A driver reports first when its actors have started. All the sweeps share one Ray.
+    """
+    from fedcvr_ray.distributed.capacity import this_machine
+    from fedcvr_ray.distributed.connection import connected
+    from fedcvr_ray.distributed.leftovers import scratch_folder
+    from fedcvr_ray.workflow.progress import Meter
+
+    update, reports, answer = Meter.update, defaultdict(list), {}
+
+    def timed(meter: Meter, *args: Any) -> None:
+        reports[id(meter), meter.title].append(time.perf_counter())
+        update(meter, *args)
+
+    with (
+        scratch_folder() as scratch,
+        connected(None, scratch, this_machine(), 0),
+        patch.object(Meter, "update", timed),
+    ):
+        for i, settings in enumerate(cases):
+            reports.clear()
+            done = fedcvr_ray.sweep(settings, scratch / f"out-{i}", wandb="disabled", report=False)
+            _require_ok(done.runs)
+            answer[f"seconds {i}"] = sum(times[-1] - times[0] for times in reports.values())
+    return answer
+
+
 def _require_ok(runs: Any) -> None:
     """A run that diverges stops early, and would look fast."""
     if others := set(runs["status"]) - {"ok"}:
@@ -57,5 +87,5 @@ def _require_ok(runs: Any) -> None:
 
 
 if __name__ == "__main__":
-    probe: Any = {"run": time_runs, "sweep": time_sweep}[sys.argv[1]]
+    probe: Any = {"run": time_runs, "sweep": time_sweep, "sweeps": time_sweeps}[sys.argv[1]]
     print(json.dumps(probe(**json.loads(sys.argv[2]))))

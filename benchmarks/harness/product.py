@@ -38,6 +38,12 @@ def sweep(bench: Bench, out: Path, arguments: Values, **how: Any) -> Finished:
     return _probe(bench, "sweep", {"out": str(out), **arguments}, **how)
 
 
+def sweep_seconds(bench: Bench, cases: Sequence[Values]) -> list[float]:
+    """Sweeps on all cores, each without its start-up, W&B and the report."""
+    answer = _probe(bench, "sweeps", {"cases": cases}).answer
+    return [answer[f"seconds {i}"] for i in range(len(cases))]
+
+
 def _probe(bench: Bench, name: str, arguments: Values, **how: Any) -> Finished:
     return bench.python("-m", "benchmarks.harness.probe", name, json.dumps(arguments), **how)
 

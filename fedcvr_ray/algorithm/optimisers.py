@@ -11,7 +11,6 @@ from fedcvr_ray.algorithm.messages import Failure, attempt
 from fedcvr_ray.algorithm.run import Run
 from fedcvr_ray.arrays import Doubles
 from fedcvr_ray.strategies.state import mapped
-from fedcvr_ray.usercode.definition import UserCode
 
 Steps = tuple[Doubles, list[Any], dict[int, Failure]]
 """The steps, the next states, and the runs whose strategy failed."""
@@ -68,7 +67,7 @@ def optimisers_of(runs: Sequence[Run]) -> OneByOne | AllAtOnce:
     strategy = runs[0].strategy
     assert strategy is not None
     # If some clients may not answer, one run's round can be withheld while the others step.
-    if len(runs) == 1 or isinstance(strategy.source, UserCode) or not runs[0].schedule.is_full:
+    if len(runs) == 1 or strategy.is_users or not runs[0].schedule.is_full:
         return OneByOne(runs)
     constants = [strategy.values(run.settings) | {"server_lr": None} for run in runs]
     return AllAtOnce(runs) if constants.count(constants[0]) == len(runs) else OneByOne(runs)

@@ -1,24 +1,19 @@
 """Workers as Ray actors, each inside its driver's placement group."""
 
 import gc
-import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import wait
 from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from fedcvr_ray.distributed.channels import SocketChannel, SocketReply, serve_on_socket
+from fedcvr_ray.distributed.channels import Message, SocketChannel, SocketReply, serve_on_socket
 from fedcvr_ray.distributed.environment import collect_garbage_seldom, restore_home
 
 SECONDS_BETWEEN_POLLS = 0.0005
-
-
-def _packed(value: Any) -> bytes:
-    """Ray passes bytes as they are, and would spend far longer on many small arrays."""
-    return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
 
 
 @ray.remote(num_cpus=0)
@@ -31,25 +26,28 @@ class WorkerActor:
         self.worker = create()
         collect_garbage_seldom()
 
-    def call(self, message: bytes, *shared: Any) -> bytes:
+    def call(self, message: Message, *shared: Any) -> Message:
+        return self._answer(Message.whole, message, *shared)
+
+    def _answer(self, pack: Callable[[Any], Message], message: Message, *shared: Any) -> Message:
         try:
-            method, args = pickle.loads(message)
-            return _packed(getattr(self.worker, method)(*args, *shared))
+            method, args = message.value()
+            return pack(getattr(self.worker, method)(*args, *shared))
         except Exception as error:  # A socket carries only values.
-            return _packed(RuntimeError(f"{type(error).__name__}: {error}"))
+            return pack(RuntimeError(f"{type(error).__name__}: {error}"))
 
     def offer_socket(self, drivers_node: str) -> str | None:
         same_node = drivers_node == ray.get_runtime_context().get_node_id()
-        return serve_on_socket(self.call) if same_node else None
+        return serve_on_socket(partial(self._answer, Message.for_socket)) if same_node else None
 
 
 @dataclass(eq=False)
 class ActorFuture:
-    reply: "SocketReply | ray.ObjectRef[bytes]"
+    reply: "SocketReply | ray.ObjectRef[Message]"
 
     def result(self) -> Any:
         reply = self.reply
-        value = pickle.loads(reply.wait() if isinstance(reply, SocketReply) else ray.get(reply))
+        value = (reply.wait() if isinstance(reply, SocketReply) else ray.get(reply)).value()
         if isinstance(value, Exception):
             raise value
         return value
@@ -87,10 +85,10 @@ class ActorPool:
     def submit(self, worker: str, method: str, args: tuple[Any, ...]) -> ActorFuture:
         # Ray resolves references to the object store only among a call's own arguments.
         shared = [arg for arg in args if isinstance(arg, ray.ObjectRef)]
-        message = _packed((method, args[: len(args) - len(shared)]))
+        call = method, args[: len(args) - len(shared)]
         if worker in self.channels and not shared:
-            return ActorFuture(self.channels[worker].send(message))
-        return ActorFuture(self.actors[worker].call.remote(message, *shared))
+            return ActorFuture(self.channels[worker].send(Message.for_socket(call)))
+        return ActorFuture(self.actors[worker].call.remote(Message.whole(call), *shared))
 
     def first_done(self, futures: Sequence[ActorFuture]) -> ActorFuture:
         by_reply: dict[Any, ActorFuture] = {future.reply: future for future in futures}

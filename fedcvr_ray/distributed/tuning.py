@@ -25,7 +25,6 @@ from fedcvr_ray.federation.records import failed_record
 from fedcvr_ray.federation.workers import DataHandle
 from fedcvr_ray.results.store import PackedRecord, Store
 from fedcvr_ray.settings import is_built_in_model
-from fedcvr_ray.usercode.definition import UserCode
 
 CHECKPOINT_SECONDS = 30.0
 CRASHES_BEFORE_ALONE = 2
@@ -170,7 +169,7 @@ class Tuner:
 
 
 def _has_users_code(run: Run) -> bool:
-    own_strategy = run.strategy is not None and isinstance(run.strategy.source, UserCode)
+    own_strategy = run.strategy is not None and run.strategy.is_users
     return own_strategy or not is_built_in_model(run.settings.model)
 
 

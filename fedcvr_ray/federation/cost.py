@@ -12,7 +12,6 @@ from fedcvr_ray.algorithm.stack import can_stack, stack_key
 from fedcvr_ray.arrays import Doubles, Integers, spans
 from fedcvr_ray.settings import score_column
 from fedcvr_ray.strategies.traits import Use
-from fedcvr_ray.usercode.definition import UserCode
 
 FLOPS = 9e10
 SECONDS_PER_ROW = 7e-9
@@ -40,7 +39,7 @@ SYNTHETIC_ROWS = "the synthetic rows that are drawn together"
 
 def is_predictable(run: Run) -> bool:
     """False if a user's strategy does more than the server's step, which may take any time."""
-    return not (run.strategy and isinstance(run.strategy.source, UserCode) and run.traits.uses)
+    return not (run.strategy and run.strategy.is_users and run.traits.uses)
 
 
 def round_seconds(run: Run, bounds: Integers) -> Doubles:

@@ -39,10 +39,9 @@ def krum(updates: Floats, tolerated: float) -> Doubles:
 
 
 def _mean_without_extremes(updates: Floats, dropped: int) -> Doubles:
-    # Sorting rows is vectorised, and so several times as fast as partitioning columns.
-    columns = updates.T.copy()
-    columns.sort(axis=1)
-    mean: Doubles = columns[:, dropped : len(updates) - dropped].mean(axis=1, dtype=np.float64)
+    from fedcvr_ray.strategies.order_statistics import mean_without_extremes  # It loads numba.
+
+    mean: Doubles = mean_without_extremes(updates, dropped)
     return mean
 
 

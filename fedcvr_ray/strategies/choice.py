@@ -28,6 +28,10 @@ class StrategyChoice:
     rule: Callable[[Floats], Doubles] | None = None
     """What the setting `aggregator` puts in the place of the mean."""
 
+    @property
+    def is_users(self) -> bool:
+        return isinstance(self.source, UserCode)
+
     def with_aggregator(self, settings: Settings) -> "StrategyChoice":
         if settings.aggregator == "mean":
             return self
@@ -95,12 +99,12 @@ class StrategyChoice:
         self, settings: Settings, size: int, trainable: int, cohort: int
     ) -> tuple[Traits, list[str]]:
         """The strategy's traits with this model and cohort, and any warnings about its code."""
-        built, is_users = self.build(settings), isinstance(self.source, UserCode)
-        if not is_users and built.hooks <= {"init", "step"}:
+        built = self.build(settings)
+        if not self.is_users and built.hooks <= {"init", "step"}:
             return Traits(), []
         traits = try_out(
             self.build(settings), self.build(settings), settings, size, trainable, cohort
         )
-        if not is_users:
+        if not self.is_users:
             return traits, []
         return traits, check_members(built.instance, self._factory(), self.label, self.defaults)

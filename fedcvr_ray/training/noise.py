@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 
 from fedcvr_ray.arrays import Floats, Integers
 from fedcvr_ray.compiled import jit
+from fedcvr_ray.simd.elementary import log, sin_cos
+from fedcvr_ray.simd.flow import loop, when
+from fedcvr_ray.simd.memory import Array
+from fedcvr_ray.simd.tracing import traced
+from fedcvr_ray.simd.values import Value, fma, lane_numbers, repeat, sqrt, where
 from fedcvr_ray.streams import derive_key
 from fedcvr_ray.training.inputs import frozen
-from fedcvr_ray.training.simd.elementary import log, sin_cos
-from fedcvr_ray.training.simd.flow import loop, when
-from fedcvr_ray.training.simd.memory import Array
-from fedcvr_ray.training.simd.tracing import traced
-from fedcvr_ray.training.simd.values import Value, fma, lane_numbers, repeat, sqrt, where
 
 Words = NDArray[np.uint32]
 BLOCKS = 16  # drawn at once; fixed, so that every CPU draws the same words

@@ -1,11 +1,13 @@
 import json
+import re
 import signal
-from importlib.metadata import distribution
+from importlib.metadata import distribution, requires
 from pathlib import Path
 
 import jsonschema
 import pytest
 import yaml
+from packaging.requirements import Requirement
 from ray.autoscaler._private.util import prepare_config
 
 ROOT = Path(__file__).parents[2]
@@ -32,10 +34,13 @@ def test_the_kuberay_job_has_a_token_and_keeps_its_results_on_the_volume():
     head = cluster["headGroupSpec"]["template"]["spec"]
 
     assert cluster["authOptions"] == {"mode": "token"}
-    assert f"rayproject/ray:{cluster['rayVersion']}-" in (ROOT / "cluster/Dockerfile").read_text()
+    (ray,) = [each for each in map(Requirement, requires("fedcvr-ray")) if each.name == "ray"]
+    image = re.search(r"rayproject/ray:([\d.]+)", (ROOT / "cluster/Dockerfile").read_text())
+    assert cluster["rayVersion"] in ray.specifier and image[1] in ray.specifier
     assert head["volumes"][0]["persistentVolumeClaim"]["claimName"] == claim["metadata"]["name"]
     mount = head["containers"][0]["volumeMounts"][0]["mountPath"]
-    assert f"--out {mount}/" in job["spec"]["entrypoint"]
+    words = job["spec"]["entrypoint"].split()
+    assert Path(words[words.index("--out") + 1]).is_relative_to(mount)
 
 
 @pytest.mark.slow

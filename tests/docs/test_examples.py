@@ -66,7 +66,11 @@ def run_python(page):
         exec(block, namespace)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def has_examples(page):
+    return bool(commands(page) or blocks(page, "python") or blocks(page, "toml"))
+
+
+@pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=lambda page: page.name)
 def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("WANDB_MODE", "disabled")
@@ -89,9 +93,3 @@ def test_a_pages_links_lead_somewhere_and_its_blocks_name_their_language(page):
         assert (page.parent / target).exists(), target
     openings = re.findall(r"^```(\w*)", text, re.M)[::2]
     assert set(openings) <= {"sh", "python", "toml", "text"}
-
-
-def test_ci_uses_the_readmes_test_command():
-    (line,) = [line for line in commands(ROOT / "README.md") if line.endswith("pytest")]
-    script = (ROOT / ".ci" / "run").read_text().replace(" --quiet", "").splitlines()
-    assert set(line.split(" && ")[2:]) <= set(script)

@@ -15,12 +15,12 @@ from fedcvr_ray.datasets.reading.schema_file import BUNDLED
 from fedcvr_ray.datasets.splits import split_site
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.export.exporting import export_run
-from fedcvr_ray.export.plain_torch import PLAIN_TORCH
 from fedcvr_ray.results.folder import read_secret
 from fedcvr_ray.results.store import Store
 from fedcvr_ray.study.plan import StudyPlan
 from fedcvr_ray.study.reading import study_from
 
+MANUAL = Path(__file__).parents[2] / "docs" / "export.md"
 MODULE = """
 from torch import nn
 
@@ -87,6 +87,13 @@ def header(path):
         return file.metadata()
 
 
+def snippet_in(page):
+    """The names that its plain-torch code defines, and the module's."""
+    code = {}
+    exec(MODULE + re.search(r"import json, torch.*?(?=```)", page.read_text(), re.S)[0], code)
+    return code
+
+
 @pytest.mark.parametrize("arm", ["private", "site", "own constants", "logistic", "module"])
 def test_predict_repeats_the_run_and_plain_torch_repeats_predict(
     folder, runs, planned, tmp_path, arm
@@ -94,8 +101,7 @@ def test_predict_repeats_the_run_and_plain_torch_repeats_predict(
     row = runs.loc[arm]
     model, card = export_run(folder, row["run_id"][:10], tmp_path)
     run, dataset = planned[arm]
-    code = {}
-    exec(MODULE + card.read_text().split("```python")[1].split("```")[0], code)
+    snippets = [snippet_in(card), snippet_in(MANUAL)]
     flags = ["--model", f"{folder.parent}/net.py:Net"] if arm == "module" else []
     scored = []
     files = [BUNDLED / "cleveland.csv", folder.parent / "mine.csv", BUNDLED / "framingham.csv"]
@@ -110,9 +116,10 @@ def test_predict_repeats_the_run_and_plain_torch_repeats_predict(
 
         values = pd.DataFrame(site.values[rows], columns=list(dataset.schema.columns))
         dicts = [each.dropna().to_dict() for _, each in values.iterrows()]
-        module = code["Net"](13) if arm == "module" else None
-        plain = code["risks"](model, dicts, site.name if arm == "site" else "", module)
-        assert plain.numpy() == pytest.approx(found["risk"].to_numpy(), abs=1e-6)
+        for code in snippets:
+            module = code["Net"](13) if arm == "module" else None
+            plain = code["risks"](model, dicts, site.name if arm == "site" else "", module)
+            assert plain.numpy() == pytest.approx(found["risk"].to_numpy(), abs=1e-6)
 
     rows = pd.concat(scored)
     expected = {
@@ -122,10 +129,6 @@ def test_predict_repeats_the_run_and_plain_torch_repeats_predict(
         "accuracy": sk.accuracy_score(rows["label"], rows["predicted"]),
     }
     assert {name: row[name] for name in expected} == pytest.approx(expected, abs=1e-13)
-
-
-def test_the_docs_show_the_cards_snippet():
-    assert PLAIN_TORCH in (Path(__file__).parents[2] / "docs" / "export.md").read_text()
 
 
 def test_an_export_states_its_guarantee_and_holds_nothing_private(folder, runs, tmp_path):

@@ -1,5 +1,8 @@
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
 from scipy import stats
 from scipy.spatial.distance import cdist
 
@@ -27,3 +30,18 @@ def test_a_tolerated_share_of_wild_updates_is_ignored(name, wild):
     updates[[0, 7]] = wild
     with np.errstate(invalid="ignore"):
         assert (abs(rule(Settings(aggregator=name))(updates) - 1.5) <= 0.5).all()
+
+
+@given(
+    arrays(
+        np.float32, array_shapes(min_dims=2, max_dims=2, max_side=40), elements=st.floats(width=32)
+    ),
+    st.floats(0, 0.49),
+)
+def test_trimming_equals_sorting_with_ties_and_any_floats(updates, tolerated):
+    dropped = int(tolerated * len(updates))
+    kept = np.sort(updates, axis=0)[dropped : len(updates) - dropped].astype(float)
+    found, finite = trimmed_mean(updates, tolerated), np.isfinite(kept).all(axis=0)
+    np.testing.assert_array_equal(np.isfinite(found), finite)
+    errors = abs(found[finite] - kept[:, finite].mean(axis=0))
+    assert (errors <= 1e-12 * abs(kept[:, finite]).max(axis=0)).all()

@@ -4,11 +4,11 @@ from numba import njit
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
+from fedcvr_ray.simd.tracing import traced
 from fedcvr_ray.splitmix import mix
 from fedcvr_ray.training import noise
 from fedcvr_ray.training.batches import shuffled_batch
 from fedcvr_ray.training.noise import BLOCKS, WORDS, Moment, add_gaussian, add_noise, key_words
-from fedcvr_ray.training.simd.tracing import traced
 
 KEY = key_words(b"key", "test")
 

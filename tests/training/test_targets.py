@@ -32,7 +32,7 @@ ARM = """
 import re
 from llvmlite import binding as llvm
 from fedcvr_ray import compiled
-from fedcvr_ray.training.simd import target
+from fedcvr_ray.simd import target
 
 target.LANES, target.REGISTERS = target.vector_shape("arm64", "+neon")
 compiled.cache_folder = lambda: None
@@ -68,7 +68,7 @@ def test_parity_holds(env, needs, lanes):
     if needs:
         if needs not in get_host_cpu_features().flatten().split(","):
             pytest.skip(f"this CPU has no {needs[1:]}")
-        asked = "from fedcvr_ray.training.simd.target import LANES; print(LANES)"
+        asked = "from fedcvr_ray.simd.target import LANES; print(LANES)"
         assert int(python("-c", asked, env=env).stdout) == lanes
     files = HERE / "test_parity.py", HERE / "test_module_parity.py"
     options = "-qx", "-n0", "-p", "no:cacheprovider", "-k", "not whole_round"

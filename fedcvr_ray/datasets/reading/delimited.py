@@ -10,6 +10,7 @@ import io
 import re
 import shutil
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -179,9 +180,11 @@ def _parse(data: bytes, separator: str, width: int, first_line: int) -> list[pa.
             ),
         )
 
-    try:
-        table = read(threads=len(data) > _BLOCK_BYTES)
-    except pa.ArrowInvalid:  # With threads, Arrow does not know the numbers of uneven rows.
+    table = None
+    if len(data) > _BLOCK_BYTES:
+        with suppress(pa.ArrowInvalid):  # With threads, Arrow cannot number the uneven rows.
+            table = read(threads=True)
+    if table is None:
         table = read(threads=False)
     if cut:
         rest = _parse("".join(cut.values()).encode(), separator, width, 1)

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable
 
+from fedcvr_ray.simd.elementary import exp, log, polynomial
+from fedcvr_ray.simd.values import FLOAT, Value, constant, fma, where
 from fedcvr_ray.training.kernel.workspace import Layer
 from fedcvr_ray.training.program import Function
-from fedcvr_ray.training.simd.elementary import exp, log, polynomial
-from fedcvr_ray.training.simd.values import FLOAT, Value, constant, fma, where
 
 _SATURATED = 40.0  # beyond this, gradients would only become slow subnormal numbers
 # The error function, from Abramowitz and Stegun's formula 7.1.26.

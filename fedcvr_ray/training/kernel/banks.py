@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from fedcvr_ray.simd.flow import either, loop
+from fedcvr_ray.simd.memory import Array
+from fedcvr_ray.simd.products import transposed_square
+from fedcvr_ray.simd.target import LANES
+from fedcvr_ray.simd.tracing import traced
+from fedcvr_ray.simd.values import Value, where
 from fedcvr_ray.training.kernel.workspace import START, Piece, Workspace
-from fedcvr_ray.training.simd.flow import either, loop
-from fedcvr_ray.training.simd.memory import Array
-from fedcvr_ray.training.simd.products import transposed_square
-from fedcvr_ray.training.simd.target import LANES
-from fedcvr_ray.training.simd.tracing import traced
-from fedcvr_ray.training.simd.values import Value, where
 
 
 def _runs(

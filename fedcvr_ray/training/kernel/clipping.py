@@ -3,6 +3,21 @@
 import math
 from collections.abc import Iterator
 
+from fedcvr_ray.simd.flow import Variable, loop, when, zeros
+from fedcvr_ray.simd.memory import Array
+from fedcvr_ray.simd.products import dot, row_dots
+from fedcvr_ray.simd.target import LANES
+from fedcvr_ray.simd.tracing import traced
+from fedcvr_ray.simd.values import (
+    FLOAT,
+    Value,
+    constant,
+    fma,
+    lane_numbers,
+    sqrt,
+    sum_lanes,
+    where,
+)
 from fedcvr_ray.training.kernel.workspace import (
     DELTAS,
     LOSSES,
@@ -12,21 +27,6 @@ from fedcvr_ray.training.kernel.workspace import (
     Layer,
     Place,
     Workspace,
-)
-from fedcvr_ray.training.simd.flow import Variable, loop, when, zeros
-from fedcvr_ray.training.simd.memory import Array
-from fedcvr_ray.training.simd.products import dot, row_dots
-from fedcvr_ray.training.simd.target import LANES
-from fedcvr_ray.training.simd.tracing import traced
-from fedcvr_ray.training.simd.values import (
-    FLOAT,
-    Value,
-    constant,
-    fma,
-    lane_numbers,
-    sqrt,
-    sum_lanes,
-    where,
 )
 
 

@@ -5,6 +5,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from fedcvr_ray.compiled import jit
+from fedcvr_ray.simd.flow import Variable, either, loop, when
+from fedcvr_ray.simd.products import multiply
+from fedcvr_ray.simd.values import FLOAT, Value, constant, fma, sqrt, where
 from fedcvr_ray.training.kernel.workspace import (
     FIRST_MOMENTS,
     SECOND_MOMENTS,
@@ -14,9 +17,6 @@ from fedcvr_ray.training.kernel.workspace import (
     Workspace,
 )
 from fedcvr_ray.training.plan import BETA1, BETA2, EPSILON
-from fedcvr_ray.training.simd.flow import Variable, either, loop, when
-from fedcvr_ray.training.simd.products import multiply
-from fedcvr_ray.training.simd.values import FLOAT, Value, constant, fma, sqrt, where
 
 NO_BANK = -1
 _TINY = 1e-30  # an idle unit's moments would decay to subnormal numbers, which many CPUs crawl on

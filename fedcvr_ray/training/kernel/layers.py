@@ -4,14 +4,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from fedcvr_ray.training.kernel.activations import ACTIVATIONS
-from fedcvr_ray.training.kernel.workspace import DELTAS, LOGITS, ROW_KEYS, Layer, Place, Workspace
-from fedcvr_ray.training.program import Kind
-from fedcvr_ray.training.simd.flow import Variable, loop, when, zeros
-from fedcvr_ray.training.simd.memory import Array
-from fedcvr_ray.training.simd.products import multiply, row_dots, transpose
-from fedcvr_ray.training.simd.target import LANES, padded
-from fedcvr_ray.training.simd.values import (
+from fedcvr_ray.simd.flow import Variable, loop, when, zeros
+from fedcvr_ray.simd.memory import Array
+from fedcvr_ray.simd.products import multiply, row_dots, transpose
+from fedcvr_ray.simd.target import LANES, padded
+from fedcvr_ray.simd.values import (
     FLOAT,
     WORD,
     Value,
@@ -22,6 +19,9 @@ from fedcvr_ray.training.simd.values import (
     sum_lanes,
     where,
 )
+from fedcvr_ray.training.kernel.activations import ACTIVATIONS
+from fedcvr_ray.training.kernel.workspace import DELTAS, LOGITS, ROW_KEYS, Layer, Place, Workspace
+from fedcvr_ray.training.program import Kind
 
 _GOLDEN = 0x9E3779B9
 

@@ -6,6 +6,11 @@ import numpy as np
 
 from fedcvr_ray.arrays import Doubles, Floats, Integers
 from fedcvr_ray.compiled import jit
+from fedcvr_ray.simd.flow import either, loop, when, zeros
+from fedcvr_ray.simd.memory import Array
+from fedcvr_ray.simd.target import LANES
+from fedcvr_ray.simd.tracing import call_apart, traced
+from fedcvr_ray.simd.values import FLOAT, Value, constant, lane_numbers, sum_lanes, where
 from fedcvr_ray.splitmix import mix
 from fedcvr_ray.training.batches import shuffled_batch
 from fedcvr_ray.training.kernel.banks import load_bank, write_update
@@ -35,11 +40,6 @@ from fedcvr_ray.training.kernel.workspace import (
 from fedcvr_ray.training.noise import Moment, add_gaussian, poisson_batch
 from fedcvr_ray.training.objective import Loss
 from fedcvr_ray.training.plan import BETA1, BETA2
-from fedcvr_ray.training.simd.flow import either, loop, when, zeros
-from fedcvr_ray.training.simd.memory import Array
-from fedcvr_ray.training.simd.target import LANES
-from fedcvr_ray.training.simd.tracing import call_apart, traced
-from fedcvr_ray.training.simd.values import FLOAT, Value, constant, lane_numbers, sum_lanes, where
 
 
 class KernelPlan(NamedTuple):

@@ -2,6 +2,19 @@
 
 from collections.abc import Callable
 
+from fedcvr_ray.simd.elementary import log
+from fedcvr_ray.simd.flow import Variable, loop, zeros
+from fedcvr_ray.simd.memory import Matrix
+from fedcvr_ray.simd.target import LANES
+from fedcvr_ray.simd.values import (
+    FLOAT,
+    Value,
+    constant,
+    fma,
+    lane_numbers,
+    sum_lanes,
+    where,
+)
 from fedcvr_ray.training.kernel.activations import decay
 from fedcvr_ray.training.kernel.workspace import (
     DELTAS,
@@ -13,19 +26,6 @@ from fedcvr_ray.training.kernel.workspace import (
 )
 from fedcvr_ray.training.loss_table import HALF, LOSS, POINTS, SLOPE, SPREAD
 from fedcvr_ray.training.objective import Loss
-from fedcvr_ray.training.simd.elementary import log
-from fedcvr_ray.training.simd.flow import Variable, loop, zeros
-from fedcvr_ray.training.simd.memory import Matrix
-from fedcvr_ray.training.simd.target import LANES
-from fedcvr_ray.training.simd.values import (
-    FLOAT,
-    Value,
-    constant,
-    fma,
-    lane_numbers,
-    sum_lanes,
-    where,
-)
 
 
 def _binary(logit: Value, positive: Value, negative: Value) -> tuple[Value, Value]:

@@ -5,15 +5,15 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
+from fedcvr_ray.simd.flow import loop, when
+from fedcvr_ray.simd.memory import Array
+from fedcvr_ray.simd.target import LANES
+from fedcvr_ray.simd.tracing import call_apart
+from fedcvr_ray.simd.values import FLOAT, Value, constant
 from fedcvr_ray.training.kernel import layers
 from fedcvr_ray.training.kernel.layers import Visit
 from fedcvr_ray.training.kernel.workspace import Workspace
 from fedcvr_ray.training.program import Kind
-from fedcvr_ray.training.simd.flow import loop, when
-from fedcvr_ray.training.simd.memory import Array
-from fedcvr_ray.training.simd.target import LANES
-from fedcvr_ray.training.simd.tracing import call_apart
-from fedcvr_ray.training.simd.values import FLOAT, Value, constant
 
 Code = dict[Callable[[Visit], None], list[Kind]]
 _FORWARD: Code = {

@@ -4,16 +4,16 @@ import numpy as np
 
 from fedcvr_ray.arrays import Floats
 from fedcvr_ray.compiled import jit
+from fedcvr_ray.simd.flow import loop
+from fedcvr_ray.simd.memory import Matrix
+from fedcvr_ray.simd.target import LANES
+from fedcvr_ray.simd.tracing import traced
+from fedcvr_ray.simd.values import Value, where
 from fedcvr_ray.training.inputs import check_shape, frozen
 from fedcvr_ray.training.kernel.banks import load_bank
 from fedcvr_ray.training.kernel.passes import copy_row, forward
 from fedcvr_ray.training.kernel.workspace import LOGITS, START, Workspace, allocate
 from fedcvr_ray.training.program import Kind, Program
-from fedcvr_ray.training.simd.flow import loop
-from fedcvr_ray.training.simd.memory import Matrix
-from fedcvr_ray.training.simd.target import LANES
-from fedcvr_ray.training.simd.tracing import traced
-from fedcvr_ray.training.simd.values import Value, where
 
 _BLOCK_ROWS = 48
 

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from fedcvr_ray.arrays import Integers
+from fedcvr_ray.simd.memory import Array, Matrix
+from fedcvr_ray.simd.target import LANES, padded
+from fedcvr_ray.simd.values import FLOAT
 from fedcvr_ray.training.program import Kind, Operation, Program
-from fedcvr_ray.training.simd.memory import Array, Matrix
-from fedcvr_ray.training.simd.target import LANES, padded
-from fedcvr_ray.training.simd.values import FLOAT
 
 # Banks: copies of all the weights, in one layout.
 START, WEIGHTS, FIRST_MOMENTS, SECOND_MOMENTS, LINEAR, PENDING, PATIENT = range(7)

@@ -6,8 +6,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from fedcvr_ray.training.simd.target import LANES
-from fedcvr_ray.training.simd.values import BUILDER, FLOAT, Value, alike, constant, stack_slot
+from fedcvr_ray.simd.target import LANES
+from fedcvr_ray.simd.values import BUILDER, FLOAT, Value, alike, constant, stack_slot
 
 
 class Variable:

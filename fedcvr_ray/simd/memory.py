@@ -7,8 +7,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from fedcvr_ray.training.simd.flow import Variable, either, when
-from fedcvr_ray.training.simd.values import (
+from fedcvr_ray.simd.flow import Variable, either, when
+from fedcvr_ray.simd.values import (
     BUILDER,
     FLOAT,
     WORD,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from fedcvr_ray.training.simd.values import FLOAT, WORD, Value, fma
+from fedcvr_ray.simd.values import FLOAT, WORD, Value, fma
 
 _MANTISSA_BITS = 23
 _ONE, _ROOT_HALF = 0x3F800000, 0x3F3504F3

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from fedcvr_ray.training.simd.flow import Variable, advance, loop, when, zeros
-from fedcvr_ray.training.simd.memory import Array, Matrix
-from fedcvr_ray.training.simd.target import LANES, REGISTERS
-from fedcvr_ray.training.simd.values import FLOAT, Value, constant, fma, shuffle, sum_lanes, where
+from fedcvr_ray.simd.flow import Variable, advance, loop, when, zeros
+from fedcvr_ray.simd.memory import Array, Matrix
+from fedcvr_ray.simd.target import LANES, REGISTERS
+from fedcvr_ray.simd.values import FLOAT, Value, constant, fma, shuffle, sum_lanes, where
 
 _TILE_VECTORS = (4, 2, 1) if REGISTERS >= 32 else (2, 1)
 _MOST_ROWS = 8  # each row of a tile also takes an address register

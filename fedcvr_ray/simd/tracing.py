@@ -11,8 +11,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from fedcvr_ray.training.simd.memory import RAISE_INDEX_ERROR, Array, Matrix
-from fedcvr_ray.training.simd.values import BUILDER, FLOAT, Value
+from fedcvr_ray.simd.memory import RAISE_INDEX_ERROR, Array, Matrix
+from fedcvr_ray.simd.values import BUILDER, FLOAT, Value
 
 
 def traced(function: Callable[..., None]) -> Any:

@@ -1,5 +1,6 @@
-"""docs/settings.md agrees with the code. Running this file rewrites the page's tables."""
+"""Rewrites the tables of settings.md from the code. With --check, fails if they are outdated."""
 
+import sys
 from itertools import groupby
 from pathlib import Path
 
@@ -10,8 +11,8 @@ from fedcvr_ray.study.resolver import resolve
 from fedcvr_ray.study.sources import Sources
 from fedcvr_ray.study.values import described
 
-PAGE = Path(__file__).parents[2] / "docs" / "settings.md"
-MARKER = "<!-- The rest of this page is written by tests/docs/test_settings_reference.py -->\n"
+PAGE = Path(__file__).with_name("settings.md")
+MARKER = "<!-- The rest of this page is written by docs/write_settings.py -->\n"
 MECHANISMS = ("local", "central", "record", "secure")
 BY_MECHANISM = (
     "model", "init", "client_optimizer", "client_lr", "local_epochs", "local_steps", "batch_size",
@@ -54,10 +55,9 @@ def reference():
     return text + table("Defaults by strategy", header, rows)
 
 
-def test_the_settings_page_is_current():
-    assert PAGE.read_text(encoding="utf-8").partition(MARKER)[2] == reference()
-
-
 if __name__ == "__main__":
-    opening = PAGE.read_text(encoding="utf-8").partition(MARKER)[0]
-    PAGE.write_text(opening + MARKER + reference(), encoding="utf-8")
+    opening, _, tables = PAGE.read_text(encoding="utf-8").partition(MARKER)
+    if "--check" not in sys.argv:
+        PAGE.write_text(opening + MARKER + reference(), encoding="utf-8")
+    elif tables != reference():
+        sys.exit("docs/settings.md is outdated. Run `python docs/write_settings.py`.")
