@@ -7,7 +7,7 @@ from pathlib import Path
 from fedcvr_ray.cli.flags import shown_default
 from fedcvr_ray.settings import DECLARED
 from fedcvr_ray.strategies.recipes import BUILT_IN
-from fedcvr_ray.study.resolver import resolve
+from fedcvr_ray.study.resolver import resolve, unused_settings
 from fedcvr_ray.study.sources import Sources
 from fedcvr_ray.study.values import described
 
@@ -42,7 +42,8 @@ def reference():
 
     def default(name, mechanism, strategy="fedcvr"):
         given = {"mechanism": mechanism, "sigma": 1, "strategy": strategy}
-        return getattr(resolve(given, Sources()), name)
+        values = resolve(given, Sources()).flat()
+        return None if name in unused_settings(values) else values[name]
 
     rows = [[f"`{name}`", *(default(name, each) for each in MECHANISMS)] for name in BY_MECHANISM]
     text += table("Defaults by mechanism", ["Setting", *MECHANISMS], rows)

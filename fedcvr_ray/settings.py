@@ -25,7 +25,8 @@ NETWORK_BASELINES = ("site-only", "pooled")
 SCORE_PREFIX = "column:"
 BUILT_IN_SITES = ("cardio5", "ist", "flamby", "synthetic")
 BUILT_IN_SCHEMAS = ("cardio", "ist", "ist-early-death", "ist-recovery", "ist-survival")
-NOISE_SETTINGS = ("sigma", "epsilon", "epsilon_patient")
+EPSILON_SETTINGS = ("epsilon", "epsilon_patient")
+NOISE_SETTINGS = ("sigma", *EPSILON_SETTINGS)
 """The three ways to set the noise. A run has one."""
 
 
@@ -313,10 +314,14 @@ class Settings:
         0.0, "Privacy", "noise deviation as a multiple of clip; 0 means no noise and no clipping"
     )
     epsilon: Positive | None = setting(
-        None, "Privacy", "choose sigma to spend this much on the mechanism's own unit"
+        None,
+        "Privacy",
+        "choose sigma to spend this much on the mechanism's own unit; inf means no noise",
     )
     epsilon_patient: Positive | None = setting(
-        None, "Privacy", "choose sigma to spend this much when one patient's rows are replaced"
+        None,
+        "Privacy",
+        "choose sigma to spend this much when one patient's rows are replaced; inf means no noise",
     )
     site_epsilon: str | None = setting(
         None,

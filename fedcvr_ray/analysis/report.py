@@ -99,7 +99,8 @@ def make_report(
     if empty := [tables.info.name for tables in studies if tables.runs.empty]:
         raise InputError(f"{empty[0]}: no run has finished yet. Resume it with fedcvr tune.")
     arms = [arm for tables in studies for arm in tables.cells["arm"]]
-    names = display_names(names or {}, arms, "names")
+    strategies = [name for tables in studies for name in tables.runs["strategy"]]
+    names = display_names(names or {}, arms, "names", strategies)
     shared = [shareable_tables(_as_asked(tables, metric, names)) for tables in studies]
     study = Evidence(combined(shared))
     contents = sections(study)

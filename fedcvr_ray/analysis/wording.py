@@ -147,6 +147,11 @@ def strategy_name(strategy: str) -> str:
     return _STRATEGY_NAMES.get(strategy, strategy)
 
 
+def unit_name(privacy_unit: str) -> str:
+    """A record is all of one patient's rows."""
+    return "patient" if privacy_unit == "record" else privacy_unit
+
+
 def symbol(name: str) -> str:
     return _SYMBOLS.get(name, name)
 

@@ -22,10 +22,11 @@ from fedcvr_ray.analysis.prose.board import plain_answers
 from fedcvr_ray.analysis.prose.context import tuning
 from fedcvr_ray.analysis.prose.guarantees import withheld_rounds
 from fedcvr_ray.analysis.prose.outcomes import SHOWN
-from fedcvr_ray.analysis.wording import counted, defined_in, score_and_spread
+from fedcvr_ray.analysis.wording import counted, defined_in, score_and_spread, unit_name
 from fedcvr_ray.federation.cost import run_seconds
+from fedcvr_ray.results.disclosure import shareable_tables
 from fedcvr_ray.rounding import format_delta, up_to_decimals
-from fedcvr_ray.settings import NOISE_SETTINGS
+from fedcvr_ray.settings import NOISE_SETTINGS, is_baseline
 from fedcvr_ray.workflow.options import Options
 from fedcvr_ray.workflow.sweep import Outcome, Sweep
 
@@ -98,7 +99,10 @@ def print_outcome(outcome: Outcome, out: Path, options: Options) -> None:
         *tuning(evidence),
     ]
     print(_wrapped(" ".join(notes)))
-    for answer in plain_answers(Findings(evidence), standings(evidence)):
+    if options.report and not evidence.info.public_data:  # The verdicts must be the report's.
+        evidence = Evidence(shareable_tables(evidence.tables))
+    findings = Findings(evidence)
+    for answer in plain_answers(findings, standings(evidence)):
         print(_wrapped(f"{answer.question} {answer.verdict}", "- ", "  "))
     for line in _errors(runs):
         print(line)
@@ -110,8 +114,14 @@ def print_outcome(outcome: Outcome, out: Path, options: Options) -> None:
     print(f"Tables: {out / 'runs.parquet'} and its neighbours")
     if options.report:
         print(f"Report: {out / 'report.html'}")
+    if findings.cell and _has_one_model(judged := findings.cell.typical):
+        print(f"Model:  `fedcvr export {out} {judged['run_id'][:8]}` saves the judged one")
     if options.wandb != "disabled":
         print(f"W&B:    {out / 'wandb'} (`fedcvr sync {out}` uploads it, with a report)")
+
+
+def _has_one_model(run: Mapping[str, Any]) -> bool:
+    return not (is_baseline(run["strategy"]) or run["finetune_epochs"] or run["personal_models"])
 
 
 def _labels(cell: Mapping[Any, Any], strategy: str) -> dict[str, str]:
@@ -169,10 +179,10 @@ def _wrapped(text: str, first: str = "", later: str = "") -> str:
 def _privacy_notes(runs: pd.DataFrame) -> Iterable[str]:
     finite = runs[runs["epsilon"] < math.inf]
     if len(finite):
-        units = " or ".join(dict.fromkeys(finite["privacy_unit"]))
+        units = " or ".join(dict.fromkeys(map(unit_name, finite["privacy_unit"])))
         yield (
-            f"ε protects one {units}, ε patient one whole patient, over all rounds of one run "
-            f"(δ ≤ {format_delta(finite['delta'].max())})."
+            f"ε is for one {units} added or removed, and ε patient for all of a patient's data "
+            f"replaced, over all rounds of one run (δ ≤ {format_delta(finite['delta'].max())})."
         )
     void = runs[(runs["sigma"] > 0) & (runs["epsilon_patient"] == math.inf)]
     yield from (f"∞: {note.rstrip('.')}." for note in dict.fromkeys(void["privacy_note"]))

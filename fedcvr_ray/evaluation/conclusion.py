@@ -13,7 +13,6 @@ import numpy as np
 from fedcvr_ray.arrays import Floats, Integers, Table, text_column
 from fedcvr_ray.datasets.held_out import HeldOut
 from fedcvr_ray.datasets.schema import Input
-from fedcvr_ray.evaluation.auc_errors import auc_errors
 from fedcvr_ray.evaluation.calibration import calibration_by_group, calibration_gaps
 from fedcvr_ray.evaluation.curves import best_threshold, curve_table, net_benefit_table
 from fedcvr_ray.evaluation.importance import (
@@ -24,6 +23,7 @@ from fedcvr_ray.evaluation.importance import (
 )
 from fedcvr_ray.evaluation.metrics import group_metrics, run_metrics, tally
 from fedcvr_ray.evaluation.patients import group_counts, large_sites, total_counts
+from fedcvr_ray.evaluation.standard_errors import standard_errors
 from fedcvr_ray.measures import METRICS
 from fedcvr_ray.settings import Settings
 from fedcvr_ray.streams import stream
@@ -109,8 +109,8 @@ def conclude_logits(
     tables = {"sites": sites, "curves": curve_table(logits, test.labels)}
     tables["net_benefit"] = net_benefit_table(logits, test.labels)
     if settings.holdout is not None:
-        errors = auc_errors(logits, test)
-        sites["auc_error"], summary["auc_error"] = errors[:-1], float(errors[-1])
+        for name, errors in standard_errors(logits, test).items():
+            sites[name], summary[name] = errors[:-1], float(errors[-1])
     if test.subgroups:
         tables["subgroups"] = _subgroups(test, logits, threshold)
     return Evaluation(summary, tables)

@@ -127,6 +127,8 @@ def _warnings(raw: Floats, recipe: InputRecipe, site: str) -> Iterator[str]:
     gaps = np.isnan(measurements(raw, schema, recipe.kind)).T
     if absent := [name for name, own in zip(schema.features, gaps, strict=True) if own.all()]:
         yield f"no row has a value of {', '.join(absent)}, so the risks rest on the other features."
+    if (blank := np.logical_and.reduce(gaps)).any():
+        yield f"every feature is a gap {among(blank)}. Such a risk says nothing about the patient."
 
 
 def _scaling_site(package: Package, site: str | None) -> str:

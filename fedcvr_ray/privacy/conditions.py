@@ -68,8 +68,8 @@ def of_data(settings: Settings, data: DataFacts, by_patient: bool) -> Iterator[B
     if data.patient_at_two_sites:
         yield Breach(
             "some patients have rows at two sites, and each site clips them apart",
-            "Keep each patient at one site or, if each site numbers its own patients, set "
-            "patient_per_site = true in the schema",
+            "Keep each patient at one site, as docs/data.md shows, or, only if each site numbers "
+            "its own patients, set patient_per_site = true in the schema",
             patient_only=not by_patient,
         )
     if column := data.repeating_identifier:

@@ -57,7 +57,7 @@ _UNLABELLED_COUNTS = ("unlabelled_rows", "unlabelled_patients")
 _GROUP_COUNTS = ("rows", "positives", "patients")
 _OF_ALL_ROWS = (
     "auc", "auprc", "brier", "log_loss", *CALIBRATION, "calibration_error", "calibration_bias",
-    "auc_error",
+    "auc_error", "events_error",
 )  # fmt: skip
 _AT_THE_THRESHOLD = ("f1", "precision", "recall", "accuracy", "site_accuracy")
 _FIGURES = (*_OF_ALL_ROWS, *_AT_THE_THRESHOLD, "within_auc", "site_auc", "worst_site_auc")
@@ -154,7 +154,7 @@ def withheld_sites(people: NDArray[Any]) -> Mask:
 
 
 def shareable_tables(tables: "Tables") -> "Tables":
-    """A study's tables, each run as `shareable_record` leaves it.
+    """A study's tables, each run as `shareable_record` leaves it, or with less.
 
     Their `info.public_data` says whether all runs are of a benchmark, so that nothing is withheld.
     """
@@ -181,7 +181,19 @@ def shareable_tables(tables: "Tables") -> "Tables":
             for name, columns in _STUDY_COLUMNS.items()
         },
     }
+    cells = kept["runs"].groupby("run_id")["cell"].first()
+    _withhold_alike(kept["runs"], [kept["runs"]["cell"]])
+    if len(rounds := kept["rounds"]):
+        _withhold_alike(rounds, [rounds["run_id"].map(cells), rounds["round"]])
     return Tables(**kept)
+
+
+def _withhold_alike(frame: "pd.DataFrame", replicates: list[Any]) -> None:
+    """A figure at the threshold is withheld for its value, which would bias the others' mean."""
+    if "accuracy" in frame and "brier" in frame:
+        withheld = frame["accuracy"].isna() & frame["brier"].notna()
+        names = [name for name in _AT_THE_THRESHOLD if name in frame]
+        frame.loc[withheld.groupby(replicates).transform("any"), names] = np.nan
 
 
 def _study_table(frame: "pd.DataFrame", columns: tuple[str, ...]) -> "pd.DataFrame":

@@ -65,7 +65,7 @@ class Strategy:
         return clients.train(weights), state
 
     def loss(self, logits: "Tensor", labels: "Tensor") -> "Tensor":
-        """One loss for each row, from that row's logit and label alone."""
+        """One loss for each row, from that row's logits and label alone."""
         from torch.nn.functional import binary_cross_entropy_with_logits
 
         return binary_cross_entropy_with_logits(logits, labels, reduction="none")

@@ -188,21 +188,29 @@ def _arm_names(tables: list[Mapping[str, Any]], place: str) -> list[str]:
     return [str(name) for name in names]
 
 
-def display_names(given: Any, arms: Iterable[str], place: str) -> dict[str, str]:
-    """By strategy or arm. A user's strategy goes by its file's name, without the folder."""
+def display_names(
+    given: Any, arms: Iterable[str], place: str, strategies: Iterable[str] | None = None
+) -> dict[str, str]:
+    """By strategy or arm. A user's strategy goes by its file's name, without the folder.
+
+    Until the study's `strategies` are known, any `file.py:Name` is taken for one.
+    """
     if not isinstance(given, Mapping):
         raise InputError(f'{place}: must be a table, such as fedavg = "Plain averaging".')
+    own = [name for name in dict.fromkeys(strategies or ()) if ":" in name]
     known = [*BUILT_IN, *BASELINES, *(name for arm in arms for name in (arm, arm.split(PART)[0]))]
     names: dict[str, str] = {}
-    for key, text in given.items():
-        if key not in known and ":" not in key:
+    for written, text in given.items():
+        key = Path(written).name if written not in known and ".py:" in written else written
+        if key not in (*known, *own) and (strategies is not None or ":" not in key):
+            hint = f" Your own are called {', '.join(own)}." if own else suggestion(key, known)
             raise InputError(
-                f"{place}: there is no strategy or arm called {key!r}.{suggestion(key, known)} Put "
-                "quotes around a key that has spaces or dots."
+                f"{place}: there is no strategy or arm called {written!r}.{hint} Put quotes around "
+                "a key that has spaces or dots."
             )
         if not isinstance(text, str) or not text.strip() or text in names.values():
             raise InputError(f"{place}: {key} = {text!r} is not allowed. Give a text of its own.")
-        names[key if key in known or ".py:" not in key else Path(key).name] = text
+        names[key] = text
     return names
 
 

@@ -1,5 +1,6 @@
 """Fills in a run's settings: what was given, then the mechanism's, strategy's, general defaults."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, get_args
 
@@ -8,6 +9,7 @@ from fedcvr_ray.privacy.mechanisms import MECHANISMS
 from fedcvr_ray.privacy.planning import is_private_baseline
 from fedcvr_ray.settings import (
     DECLARED,
+    EPSILON_SETTINGS,
     NETWORK_BASELINES,
     NOISE_SETTINGS,
     STRATEGY_SETTINGS,
@@ -37,6 +39,10 @@ _NULLABLE_DEFAULTS = {"sampling_rate", "local_steps"}
 def resolve(given: Mapping[str, Any], sources: Sources) -> Settings:
     """Settings that cannot affect the run are reset, so that equal runs have equal settings."""
     chosen = {name: value for name, value in given.items() if value is not None}
+    for name in EPSILON_SETTINGS:
+        if chosen.get(name) == math.inf:
+            del chosen[name]
+            chosen["sigma"] = 0.0
     _check_privacy_choice(chosen)
     _check_attack_choice(given)
     strategy = chosen.get("strategy", GENERAL["strategy"])

@@ -1,5 +1,6 @@
 """Checks a value, from a file, a flag or Python, against its setting's declared type."""
 
+import math
 from functools import cache
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -7,7 +8,7 @@ from annotated_types import Interval
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from fedcvr_ray.errors import InputError, suggestion
-from fedcvr_ray.settings import DECLARED
+from fedcvr_ray.settings import DECLARED, EPSILON_SETTINGS
 
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 _BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
@@ -17,6 +18,8 @@ def checked(name: str, value: Any, place: str, annotation: Any = None) -> Any:
     """The value as its declared type. "none" unsets an optional setting."""
     annotation = annotation or DECLARED[name].type
     given = value.item() if hasattr(value, "item") else value
+    if name in EPSILON_SETTINGS and str(given).strip().lower() in ("inf", "∞"):
+        return math.inf
     if isinstance(given, str) and (word := given.strip().lower()) in ("none", *_words(annotation)):
         given = None if word == "none" else word
     try:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -14,14 +14,13 @@ from fedcvr_ray.errors import InputError
 from fedcvr_ray.measures import FINAL_FIGURES, KIND_METRICS
 from fedcvr_ray.settings import DECLARED, Settings, score_column
 from fedcvr_ray.tasks.ridge import alone_penalty
+from fedcvr_ray.training.loss_table import OwnLoss
 from fedcvr_ray.training.model import LocalPlan, Model
 from fedcvr_ray.training.objective import Objective
 
 if TYPE_CHECKING:
     from fedcvr_ray.evaluation.evaluator import Evaluator
 
-OwnLoss = Callable[[Any, Any], Any]
-"""A strategy's loss for each row, from torch tensors of outputs and labels."""
 Outputs = Callable[[Floats], Floats]
 """A fitted model: from features to outputs, shaped as one row of `Model.logits`."""
 BOOSTING = {"learning_rate": 0.05, "max_depth": 3, "early_stopping": False}
@@ -90,12 +89,14 @@ class Task(ABC):
 
     def plan(self, settings: Settings, loss: OwnLoss | None) -> LocalPlan:
         """How clients train, with this task's loss unless the strategy has its own."""
-        if loss is not None:
-            raise InputError(
-                f"{settings.strategy} has a loss() of its own, which can only replace that of a "
-                f"binary label, and {self.label.name} is {self.noun}. Remove that method."
-            )
-        return LocalPlan.from_settings(settings)
+        plan = LocalPlan.from_settings(settings)
+        return plan if loss is None else replace(plan, loss_table=self.loss_table(loss, settings))
+
+    def loss_table(self, loss: OwnLoss, settings: Settings) -> Floats:
+        raise InputError(
+            f"{settings.strategy} has a loss() of its own, which can only replace that of a binary "
+            f"label or of classes, and {self.label.name} is {self.noun}. Remove that method."
+        )
 
     @abstractmethod
     def evaluator_class(self) -> "type[Evaluator]":

@@ -1,7 +1,7 @@
 """An event that happens or not: one logit, cross-entropy, and metrics of the predicted risks."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,10 +9,9 @@ import numpy as np
 from fedcvr_ray.arrays import Doubles, Floats, Table
 from fedcvr_ray.evaluation.risk import risks
 from fedcvr_ray.settings import Settings
-from fedcvr_ray.tasks.base import NEEDS_CLASSES, OwnLoss, Task
+from fedcvr_ray.tasks.base import NEEDS_CLASSES, Task
 from fedcvr_ray.tasks.ridge import ridge_logistic
-from fedcvr_ray.training.loss_table import tabulate
-from fedcvr_ray.training.model import LocalPlan
+from fedcvr_ray.training.loss_table import OwnLoss, tabulate
 from fedcvr_ray.training.objective import BINARY, Objective
 
 if TYPE_CHECKING:
@@ -33,11 +32,8 @@ class Binary(Task):
     def objective(self) -> Objective:
         return BINARY
 
-    def plan(self, settings: Settings, loss: OwnLoss | None) -> LocalPlan:
-        plan = LocalPlan.from_settings(settings)
-        if loss is None:
-            return plan
-        return replace(plan, loss_table=tabulate(loss, settings.positive_weight, settings.strategy))
+    def loss_table(self, loss: OwnLoss, settings: Settings) -> Floats:
+        return tabulate(loss, settings.positive_weight, settings.strategy)
 
     def evaluator_class(self) -> "type[Evaluator]":
         from fedcvr_ray.evaluation.evaluator import Evaluator

@@ -8,8 +8,10 @@ import numpy as np
 from fedcvr_ray.arrays import Doubles, Floats, Table
 from fedcvr_ray.datasets.schema import spelled
 from fedcvr_ray.evaluation.risk import class_log_chances
+from fedcvr_ray.settings import Settings
 from fedcvr_ray.tasks.base import BOOSTING, Outputs, Task
 from fedcvr_ray.tasks.ridge import INTERCEPT_DEVIATION, ridge_fit
+from fedcvr_ray.training.loss_table import OwnLoss, tabulate_classes
 from fedcvr_ray.training.objective import Loss, Objective
 
 if TYPE_CHECKING:
@@ -28,6 +30,9 @@ class Classes(Task):
     @property
     def objective(self) -> Objective:
         return Objective(Loss.SOFTMAX, len(self.label.codes))
+
+    def loss_table(self, loss: OwnLoss, settings: Settings) -> Floats:
+        return tabulate_classes(loss, len(self.label.codes), settings.strategy)
 
     def evaluator_class(self) -> "type[Evaluator]":
         from fedcvr_ray.evaluation.classes import ClassEvaluator

@@ -1,7 +1,9 @@
-"""A user's loss as a table over the logit, which the kernel can read where it cannot run torch.
+"""A user's loss as a table, which the kernel can read where it cannot run torch.
 
-With a binary label, a row's loss is one of two functions of its logit. Each is tabulated with its
-slope, densely near zero and ever more thinly towards infinity, and read by linear interpolation.
+A row's loss must be, for each label, a function of one number: the logit of a binary label, or the
+cross-entropy of classes. Each function is tabulated with its slope, densely near zero and ever more
+thinly towards infinity, and read by linear interpolation. The table has a row of losses for each
+label, and then a row of slopes for each.
 """
 
 from collections.abc import Callable
@@ -11,13 +13,16 @@ import numpy as np
 
 from fedcvr_ray.arrays import Floats
 from fedcvr_ray.errors import InputError
+from fedcvr_ray.streams import stream
 
 HALF, SPREAD = 4096, 8.0
-"""A logit x lies at position HALF * (1 + x / (SPREAD + |x|)) of a row of the table."""
+"""A number x lies at position HALF * (1 + x / (SPREAD + |x|)) of a row of the table."""
 POINTS = 2 * HALF + 1
-LOSS, SLOPE = 0, 2
-"""The first of the two rows, for the labels 0 and 1, that hold each."""
 _SURELY_REACHED = 15.0
+_SMALLEST_CROSS_ENTROPY = 1e-6
+_TRIED_ROWS = 256
+OwnLoss = Callable[[Any, Any], Any]
+"""A strategy's loss for each row, from torch tensors of outputs and labels."""
 
 
 def _grid() -> np.ndarray:
@@ -25,54 +30,98 @@ def _grid() -> np.ndarray:
     return SPREAD * shares / (1 - np.abs(shares))
 
 
-def tabulate(loss: Callable[[Any, Any], Any], positive_weight: float, label: str) -> Floats:
-    """`loss` takes torch tensors of logits and labels. `label` names it in errors."""
-    import torch
-
-    from fedcvr_ray.training.torch_state import isolated
-
-    def evaluated(logits: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
-        with isolated(seed):
-            given = torch.tensor(logits, requires_grad=True)
-            losses = loss(given, torch.tensor(labels))
-            if not (getattr(losses, "requires_grad", False) and losses.shape == given.shape):
-                raise InputError(
-                    f"{label}: loss() must return a tensor with one loss for each row, computed "
-                    'from the logits. Give torch\'s losses reduction="none".'
-                )
-            (slopes,) = torch.autograd.grad(losses.sum(), given)
-        return np.array([losses.detach().numpy(), slopes.numpy()], np.float64)
-
-    grid = _grid()
-    logits, labels = np.tile(grid, 2), np.repeat([0.0, 1.0], POINTS)
-    table, some = evaluated(logits, labels, 0), slice(HALF, POINTS + 2 * HALF // 3, 7)
-    if not np.allclose(evaluated(logits[some], labels[some], 1), table[:, some], equal_nan=True):
+def tabulate(loss: OwnLoss, positive_weight: float, name: str) -> Floats:
+    """For a binary label. `name` is that of the strategy, for errors."""
+    logits, labels = np.tile(_grid(), 2), np.repeat([0.0, 1.0], POINTS)
+    table = np.array(_evaluated(loss, logits, labels, name))
+    some = slice(HALF, POINTS + 2 * HALF // 3, 7)
+    again = _evaluated(loss, logits[some], labels[some], name, seed=1)
+    if not np.allclose(again, table[:, some], equal_nan=True):
         raise InputError(
-            f"{label}: a row's loss depends on the other rows of its batch, or on chance. "
+            f"{name}: a row's loss depends on the other rows of its batch, or on chance. "
             "Compute each from its own logit and label alone."
         )
-    table = table.reshape(4, POINTS)
-    for row in table:
-        # Formulas overflow far out, where the nearest finite value will do.
-        finite = np.abs(row) < 1e30
-        if not finite[np.abs(grid) < _SURELY_REACHED].all():
-            at = grid[~finite][np.abs(grid[~finite]).argmin()]
-            raise InputError(
-                f"{label}: loss() or its gradient is not finite at a logit of {at:.3g}. "
-                "Make both finite for every logit."
-            )
-        row[~finite] = np.interp(grid[~finite], grid[finite], row[finite])
+    table = _made_finite(table.reshape(4, POINTS), "logit", name)
     table[1::2] *= positive_weight
     return table.astype(np.float32)
 
 
-def look_up(table: Floats, logits: Floats, labels: Floats) -> tuple[Floats, Floats]:
+def tabulate_classes(loss: OwnLoss, classes: int, name: str) -> Floats:
+    """For a loss that depends only on a row's class, and on the probability that this is given."""
+    entropies = np.maximum(np.abs(_grid()), _SMALLEST_CROSS_ENTROPY)
+    misses = -np.expm1(-entropies)
+    table = np.empty((2, classes, POINTS))
+    for own in range(classes):
+        logits = np.tile((np.log(misses / (classes - 1)))[:, None], classes)
+        logits[:, own] = -entropies
+        losses, gradients = _evaluated(loss, logits, np.full(POINTS, own), name)
+        table[:, own] = losses, gradients[:, own] / -misses
+    found = _made_finite(table.reshape(-1, POINTS), "cross-entropy", name).astype(np.float32)
+    _check_classes(loss, found, name)
+    return found
+
+
+def _check_classes(loss: OwnLoss, table: Floats, name: str) -> None:
+    """The table was made from even logits, so it is tried on uneven ones."""
+    classes, rng = len(table) // 2, stream(0, "tried logits")
+    labels = np.arange(_TRIED_ROWS) % classes
+    logits, right = rng.normal(0, 2, (_TRIED_ROWS, classes)), np.eye(classes)[labels]
+    logits += right * rng.uniform(0, 8, (_TRIED_ROWS, 1))
+    chances = np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
+    losses, slopes = look_up(table, -np.log(chances[right > 0]), labels)
+    expected = np.c_[losses, slopes[:, None] * (chances - right)]
+    found = np.column_stack(_evaluated(loss, logits, labels, name, seed=1))
+    # A kink is rounded off, so a row that lies at one may differ.
+    if np.isclose(found, expected, 1e-2, 1e-3 * np.abs(expected).mean()).all(axis=1).mean() < 0.9:
+        raise InputError(
+            f"{name}: for classes, a row's loss must depend only on its label and on the "
+            "probability that the softmax gives that label, as a focal or a class-weighted loss "
+            "does. Write it in that form, or remove loss()."
+        )
+
+
+def _evaluated(
+    loss: OwnLoss, logits: np.ndarray, labels: np.ndarray, name: str, seed: int = 0
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's loss, and its gradient at the logits."""
+    import torch
+
+    from fedcvr_ray.training.torch_state import isolated
+
+    with isolated(seed):
+        given = torch.tensor(logits, requires_grad=True)
+        losses = loss(given, torch.tensor(labels))
+        if not (getattr(losses, "requires_grad", False) and losses.shape == labels.shape):
+            raise InputError(
+                f"{name}: loss() must return a tensor with one loss for each row, computed "
+                'from the logits. Give torch\'s losses reduction="none".'
+            )
+        (gradients,) = torch.autograd.grad(losses.sum(), given)
+    return losses.detach().double().numpy(), gradients.numpy()
+
+
+def _made_finite(table: np.ndarray, argument: str, name: str) -> np.ndarray:
+    """Formulas overflow far out, where the nearest finite value will do."""
+    grid = _grid()
+    for row in table:
+        finite = np.abs(row) < 1e30
+        if not finite[np.abs(grid) < _SURELY_REACHED].all():
+            at = min(grid[~finite][::-1], key=abs)
+            raise InputError(
+                f"{name}: loss() or its gradient is not finite at a {argument} of {at:.3g}. "
+                "Make both finite for every logit."
+            )
+        row[~finite] = np.interp(grid[~finite], grid[finite], row[finite])
+    return table
+
+
+def look_up(table: Floats, arguments: Floats, labels: np.ndarray) -> tuple[Floats, Floats]:
     """Each row's loss and its slope."""
     with np.errstate(invalid="ignore"):
-        positions = HALF * (1 + logits / (SPREAD + np.abs(logits, dtype=np.float64)))
-    positions += POINTS * (labels > 0)
+        positions = HALF * (1 + arguments / (SPREAD + np.abs(arguments, dtype=np.float64)))
+    at, own = np.nan_to_num(positions).clip(0, POINTS - 2).astype(np.int64), labels.astype(np.int64)
     loss, slope = (
-        np.interp(positions, np.arange(2 * POINTS), pair.ravel()).astype(np.float32)
-        for pair in (table[LOSS:SLOPE], table[SLOPE:])
+        (rows[own, at] + (positions - at) * (rows[own, at + 1] - rows[own, at])).astype(np.float32)
+        for rows in np.split(table, 2)
     )
     return loss, slope

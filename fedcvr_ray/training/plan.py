@@ -31,7 +31,7 @@ class LocalPlan:
     weight_decay: float = 0.0
     """The round adds it through `pulls` and `linear`, so a trainer does not read it."""
     loss_table: Floats | None = field(default=None, compare=False, repr=False)
-    """A strategy's own loss, from `loss_table.tabulate`. None means cross-entropy."""
+    """A strategy's own loss, from `loss_table`. None means the outcome's usual one."""
 
     @classmethod
     def from_settings(cls, settings: "Settings") -> "LocalPlan":

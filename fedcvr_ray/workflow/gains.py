@@ -199,8 +199,10 @@ def _summaries(dataset: Dataset, patients: _Patients, rows: Integers, losses: Do
 
     found = [summary("all", sites, None, False)]
     found += [summary("band", members, band, False) for band, members in bands.items()]
+    # The model that a site trains alone rests on its untested patients too.
+    people_behind = np.vstack([people, patients.by_class(np.arange(len(patients.of_row)))])
     for band, members in bands.items():
-        for at, hidden in enumerate(withheld_sites(people[:, members])):
+        for at, hidden in enumerate(withheld_sites(people_behind[:, members])):
             found.append(summary("site", members[at : at + 1], band, hidden))
     return found
 

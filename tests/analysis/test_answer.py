@@ -183,6 +183,11 @@ def test_the_answer_needs_neither_matplotlib_nor_scipy_stats():
             "Hospitals with 20 to 49 patients gain; for those with under 20 or 50 or more, the "
             "data cannot tell.",
         ),
+        (
+            "+?+",
+            "The hospitals gain as a whole, and no size clearly loses; the gain is clear for those "
+            "with under 20 or 50 or more patients.",
+        ),
     ],
 )
 def test_the_answer_says_which_sizes_gain_lose_or_cannot_tell(made_up, signs, verdict):

@@ -7,13 +7,16 @@ import pytest
 
 import fedcvr_ray
 from fedcvr_ray.analysis.charts.sweep_charts import error_by_attackers, sweep_charts
+from fedcvr_ray.analysis.evidence.contrasts import against_no_privacy
 from fedcvr_ray.analysis.evidence.standings import standings
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.report import make_report
 from fedcvr_ray.analysis.tables.method_tables import client_spread, methods
 from fedcvr_ray.analysis.tables.table_files import as_csv, as_latex
+from fedcvr_ray.results.disclosure import shareable_tables
 from fedcvr_ray.study.reading import study_from
 from fedcvr_ray.workflow.in_process import run_study
+from tests import cohorts
 
 SMALL = {"model": "logistic", "rounds": 3, "seed": [1, 2]}
 
@@ -36,6 +39,53 @@ def test_the_best_is_bold_only_beyond_noise(made_up, gain, bold):
     assert line.count(r"\textbf") == as_latex(table).count(r"\textbf") == bold
 
 
+def test_arms_that_repeat_the_methods_are_columns_and_say_what_privacy_costs():
+    arms = [{"name": "plain", "sigma": 0}, {"name": "private", "epsilon": 8}]
+    search = {"client_lr": [0.01, 0.3]}
+    results = study(strategy=["fedavg", "fedcvr"], mechanism="record", arm=arms, search=search)
+    report = results.report()
+    frame = pd.read_csv(io.BytesIO(report.tables["methods.csv"]), index_col="method")
+    means = results.runs.groupby(["arm", "strategy"])["auc"].mean()
+    assert list(frame.index) == ["FedAvg", "FedCVR"]
+    assert frame["plain: no noise"].tolist() == pytest.approx(means["plain"].tolist())
+    assert frame["private: ε = 8"].tolist() == pytest.approx(means["private"].tolist())
+    costs = [-each.gain for each in against_no_privacy(Evidence(results))]
+    assert costs == pytest.approx((means["plain"] - means["private"]).tolist())
+
+
+def test_an_infinite_epsilon_is_the_same_training_without_noise():
+    swept = study(mechanism="secure", epsilon_patient=[1, "inf"])
+    quiet = swept.runs.query("sigma == 0")
+    assert set(quiet["run_id"]) == set(study(mechanism="secure", sigma=0).runs["run_id"])
+    assert "With secure aggregation, it costs" in swept.report().page
+    assert "without a run that has no noise" in study(mechanism="secure", epsilon=1).report().page
+
+
+class Mine(fedcvr_ray.FedAvg):
+    pass
+
+
+def test_a_misspelt_name_of_ones_own_strategy_is_refused_with_the_right_one():
+    results = study(strategy=["fedcvr", Mine])
+    for wrong in ("Mine", "python:Mien"):
+        with pytest.raises(fedcvr_ray.InputError, match="Your own are called python:Mine"):
+            results.report(names={wrong: "Ours"})
+    assert b"Ours" in results.report(names={"python:Mine": "Ours"}).tables["methods.tex"]
+
+
+def test_no_mean_is_made_of_the_replicates_that_were_too_good_to_withhold():
+    rows = cohorts.made_up(400, 300)
+    rows["grade"] = np.where(rows.marker > 0, "mild", "severe")
+    given = cohorts.settings_for(rows, cohorts.LABELS["classes"] | {"codes": ["mild", "severe"]})
+    results = study(
+        **given, strategy="pooled-logistic", seed=[*range(12)], report_metric="accuracy"
+    )
+    wrong = ((1 - results.runs["accuracy"]) * results.runs["test_rows"]).round()
+    assert (wrong == 0).any() and wrong.between(1, 4).any()
+    assert shareable_tables(results).runs["accuracy"].isna().all()
+    assert "set benchmark_data = true" in results.report().page
+
+
 def test_names_metric_and_width_reach_the_report_as_text():
     names = {"fedavg": "A & <b>", "wide": "Arm 100%"}
     arms = [{"name": "two", "strategy": ["fedavg", "fedcvr"]}, {"name": "wide", "clients": 9}]
@@ -54,10 +104,14 @@ def test_names_metric_and_width_reach_the_report_as_text():
 @pytest.mark.parametrize(
     ("given", "ticks", "unit"),
     [
-        ({"mechanism": "central", "epsilon": [1, 4]}, (1, 4), "one client"),
-        ({"mechanism": "record", "epsilon": [1, 4], "sampling_rate": 0.5}, (1, 4), "one patient"),
+        ({"mechanism": "central", "epsilon": [1, 4]}, (1, 4), "client added or removed"),
+        ({"mechanism": "record", "epsilon": [1, 4], "sampling_rate": 0.5}, (1, 4), "or removed"),
         ({"mechanism": "central", "epsilon_patient": [1, 4]}, (1, 4), "one patient replaced"),
-        ({"mechanism": "record", "epsilon": [1, 4], "site_epsilon": "cleveland=2"}, (2, 4), "t"),
+        (
+            {"mechanism": "record", "epsilon": [1, 4], "site_epsilon": "cleveland=2"},
+            (2, 4),
+            "removed",
+        ),
     ],
 )
 def test_the_epsilon_axis_has_what_was_asked_and_names_its_unit(given, ticks, unit):

@@ -16,8 +16,9 @@ import fedcvr_ray
 from fedcvr_ray.analysis.evidence.findings import Findings
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.evidence.travel import random_effects, summarise
-from fedcvr_ray.evaluation.auc_errors import auc_error
+from fedcvr_ray.evaluation.standard_errors import auc_error, events_error
 from fedcvr_ray.tasks.ridge import ridge_logistic
+from tests.cohorts import made_up, settings_for
 
 WEIGHTS = np.array([0.9, -0.6, 0.4])
 
@@ -47,6 +48,26 @@ def test_the_error_is_delongs_and_a_repeated_row_adds_nothing():
     assert auc_error(scores, positive, people) == pytest.approx(delong(scores, positive))
     thrice = (np.tile(each, 3) for each in (scores, positive, people))
     assert auc_error(*thrice) == pytest.approx(delong(scores, positive))
+
+
+def test_the_error_of_the_events_is_the_binomials_and_a_repeated_row_adds_nothing():
+    positive, people = np.arange(90) < 20, np.arange(90)
+    assert events_error(positive, people) == pytest.approx(np.sqrt(1 / 20 - 1 / 90))
+    thrice = np.tile(positive, 3), np.tile(people, 3)
+    assert events_error(*thrice) == pytest.approx(np.sqrt(1 / 20 - 1 / 90))
+
+
+def test_repeating_every_visit_changes_no_interval():
+    rows = made_up(*[40, 150, 200] * 3)
+    label = {"name": "died", "negative": [0], "positive": [1]}
+    given = {"strategy": "pooled-logistic", "holdout": "each", "benchmark_data": True}
+    once, thrice = (
+        Findings(Evidence(fedcvr_ray.run(**settings_for(each, label), **given))).travel[0]
+        for each in (rows, pd.concat([rows] * 3))
+    )
+    assert [row["site"] for row in once.places] == [row["site"] for row in thrice.places]
+    assert thrice.observed_expected.new == pytest.approx(once.observed_expected.new, abs=0.01)
+    assert thrice.auc.new == pytest.approx(once.auc.new, abs=0.01)
 
 
 def test_a_study_summarises_its_groups_from_their_predictions():
@@ -95,11 +116,20 @@ def coverage(simulations, sizes, refit):
         for own in owners == np.arange(30)[:, None]:
             model = ridge_logistic(features[~own], labels[~own]) if refit else final
             scores, seen = features[own] @ model[:3] + model[3], labels[own]
-            error = auc_error(scores, seen > 0, np.arange(len(seen)))
+            error = auc_error(scores, seen > 0, people := np.arange(len(seen)))
             if not np.isnan(error):
                 ratio = seen.sum() / expit(scores).sum()
-                places.append((len(seen), seen.sum(), auc_of(scores, seen), error, ratio))
-        names = ["rows", "positives", "auc", "auc_error", "observed_expected"]
+                counts, spread = (len(seen), len(seen), seen.sum()), events_error(seen > 0, people)
+                places.append((*counts, auc_of(scores, seen), error, ratio, spread))
+        names = [
+            "rows",
+            "patients",
+            "positives",
+            "auc",
+            "auc_error",
+            "observed_expected",
+            "events_error",
+        ]
         found = summarise(None, "site", pd.DataFrame(places, columns=names).to_dict("records"))
         features, risk = site(rng, 20_000)
         scores = features @ final[:3] + final[3]

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from fedcvr_ray.cli.flags import flag
 from fedcvr_ray.cli.main import main
 from fedcvr_ray.measures import METRICS
 from fedcvr_ray.settings import DECLARED
+from tests.cohorts import made_up
 
 STUDY = """
 rounds = 3
@@ -136,3 +138,32 @@ def test_help_shows_every_setting_without_loading_the_heavy_libraries():
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
     assert all(f"{flag(name)} " in printed for name in DECLARED)
     assert printed.count("(default:") >= len(DECLARED) and printed.endswith("set()\n")
+
+
+def test_the_terminal_gives_the_reports_verdicts_and_a_command_that_exports(fedcvr, tmp_path):
+    made_up(*[25, 30, 60, 120] * 5).assign(region=lambda rows: rows.site.str[-1]).to_csv(
+        tmp_path / "rows.csv", index=False
+    )
+    data = ("--site-column", "site")
+    fedcvr(
+        *[
+            "data",
+            "schema",
+            "rows.csv",
+            "--label",
+            "died",
+            "--features",
+            "age",
+            "marker",
+            "--out",
+            "s.toml",
+        ],
+        *data,
+        cwd=tmp_path,
+    )
+    words = "tune --sites rows.csv --schema s.toml --holdout-by region --model logistic --rounds 3"
+    options = "--actors", 1, "--wandb", "disabled", "--out", "out"
+    said = " ".join(fedcvr(*words.split(), *data, *options, cwd=tmp_path).stdout.split())
+    (verdict,) = re.findall(r"At a new hospital.*?predicted\.", said)
+    assert verdict in (tmp_path / "out" / "report.html").read_text("utf-8")
+    fedcvr(*re.findall("`fedcvr (export .*?)`", said)[0].split(), cwd=tmp_path)

@@ -219,3 +219,17 @@ def test_data_of_one_class_are_refused_with_their_coding(cleveland):
         load_dataset({"a": recoded, "b": recoded})
     (warning,) = load_dataset({"a": recoded, "b": cleveland}).warnings
     assert warning.startswith("a: every row has the same label")
+
+
+def test_phrases_that_repeat_are_free_text_but_many_codes_are_a_category(drafted):
+    beds = np.arange(ROWS) // 6
+    columns = {"notes": [f"seen in bed {n}" for n in beds], "code": [f"I{n}x" for n in beds]}
+    schema, text, _ = drafted(columns | {"x": NOISE})
+    assert list(schema.features) == ["code", "x"] and "seen in bed" not in text
+
+
+def test_the_draft_counts_the_patients_who_were_at_several_sites(drafted):
+    people, sites = np.arange(ROWS) // 2, np.arange(ROWS) // 100
+    sites[:14:2] = 9
+    _, text, _ = drafted({"patient_id": people, "site": sites, "x": NOISE}, site_column="site")
+    assert "7 of the 500 values of patient_id occur at several sites" in text

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 STORED = ROOT / "tests" / "fixtures" / "results-1"
 CANNOT_RUN = ("# needs a cluster", "# needs an account", "# needs the peers")
-MAKE_THEIR_FILES = ("feasibility.md", "data.md", "outcomes.md")
+MAKE_THEIR_FILES = ("feasibility.md", "your-method.md", "data.md", "outcomes.md")
 """Their Python makes the files that their commands read."""
 SET_UP = "python3 -m venv .venv && . .venv/bin/activate && pip install -e "
 
@@ -41,6 +41,9 @@ def prepare(page):
     if page.name == "feasibility.md":
         study = blocks(page, "toml")[0].replace("[1, 2, 3, 4, 5, 6, 7, 8, 9, 10]", "[1, 2]")
         Path("board.toml").write_text(study)
+    if page.name == "your-method.md":
+        Path("guided.py").write_text(blocks(page, "python")[1])
+        Path("paper.toml").write_text(blocks(page, "toml")[0])
     if page.name == "export.md":
         fedcvr_ray.sweep({"rounds": 2}, "results/mine", wandb="disabled", report=False)
         shutil.copy(ROOT / "fedcvr_ray" / "datasets" / "bundled" / "cleveland.csv", "new-rows.csv")

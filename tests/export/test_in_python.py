@@ -113,3 +113,10 @@ def test_a_report_in_a_notebook_stays_inside_its_frame(frame):
     assert page and opening.startswith("<iframe sandbox") and closing == '"></iframe>'
     assert all(each._repr_png_().startswith(b"\x89PNG") for each in report.figures.values())
     assert report.figures and "<b>south" not in report.page
+
+
+def test_a_row_with_no_feature_is_warned_of(frame, capsys):
+    rows = frame.dropna()[:5].copy()
+    rows.iloc[2, :2] = np.nan
+    fedcvr_ray.run(**given(frame)).model().predict(rows)
+    assert "every feature is a gap in 1 of 5 rows, first in row 3" in capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from statsmodels.duration.survfunc import SurvfuncRight
 
 import fedcvr_ray
@@ -95,7 +96,14 @@ def test_smote_balances_several_classes(data, cohort):
 
 class OwnLoss(fedcvr_ray.FedAvg):
     def loss(self, logits, labels):
-        return (logits - labels) ** 2
+        return 2 * torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+
+
+def test_twice_the_loss_of_classes_is_twice_the_rate(data):
+    given = data("classes") | {"client_optimizer": "sgd", "rounds": 3, "benchmark_data": True}
+    own = fedcvr_ray.run(**given, strategy=OwnLoss, client_lr=0.01).runs
+    usual = fedcvr_ray.run(**given, strategy="fedavg", client_lr=0.02).runs
+    assert own["log_loss"][0] == pytest.approx(usual["log_loss"][0], abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +120,7 @@ class OwnLoss(fedcvr_ray.FedAvg):
     ids=str,
 )
 def test_a_pairing_without_meaning_is_refused(data, kind, settings, message):
-    if (kind, *settings) != ("classes", "resample"):
+    if (kind, *settings) not in [("classes", "resample"), ("classes", "strategy")]:
         with pytest.raises(InputError, match=message):
             fedcvr_ray.run(**data(kind), **settings)
 

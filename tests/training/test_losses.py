@@ -17,6 +17,7 @@ from fedcvr_ray.datasets.labels import signed_times
 from fedcvr_ray.errors import InputError
 from fedcvr_ray.settings import Settings
 from fedcvr_ray.training.dense import DenseModel
+from fedcvr_ray.training.loss_table import tabulate_classes
 from fedcvr_ray.training.model import build_model
 from fedcvr_ray.training.objective import Loss, Objective
 from fedcvr_ray.training.plan import LocalPlan, PrivateSteps
@@ -166,6 +167,64 @@ def test_a_module_trains_alike_on_both_trainers(make_rows, make_weights, user_co
     assert ours.clipped == theirs.clipped
     logits = [each.logits(weights[None], rows.features) for each in (model, on_torch)]
     assert_allclose(*logits, atol=1e-5)
+
+
+def entropy(logits, labels, **options):
+    return functional.cross_entropy(logits, labels, reduction="none", **options)
+
+
+OWN_LOSSES = {
+    "focal": lambda logits, labels: (
+        (1 - (-entropy(logits, labels)).exp()) ** 2 * entropy(logits, labels)
+    ),
+    "weighted": lambda logits, labels: entropy(
+        logits, labels, weight=torch.linspace(0.2, 3, logits.shape[1]).double()
+    ),
+    "bounded": lambda logits, labels: 1 - logits.softmax(1)[range(len(labels)), labels] ** 0.7,
+}
+
+
+@pytest.mark.parametrize("loss", OWN_LOSSES.values(), ids=OWN_LOSSES)
+@pytest.mark.parametrize("name", ["2 classes", "21 classes"])
+def test_a_users_loss_for_classes_trains_as_in_torch(
+    make_rows, make_weights, user_code, name, loss
+):
+    objective = OBJECTIVES[name]
+    plan = replace(ONE_STEP, loss_table=tabulate_classes(loss, objective.width, "Own"))
+    model = DenseModel((6, 9, objective.width), objective=objective)
+    (rows, targets), weights = labelled(make_rows(6, 150), objective), make_weights(model)
+    twin, chosen = Twin(model, weights), rows.index[:150]
+    expected = loss(twin(torch.tensor(rows.features[chosen]).double()), targets[chosen]).mean()
+    expected.backward()
+    results = model.trainer(plan).train(weights, rows, ONE, 1)
+    assert_allclose(-results.updates[0], twin.gradient(), atol=1e-5)
+    assert_allclose(results.losses[0], expected.item(), rtol=1e-5)
+
+    module = build_model(
+        Settings(mechanism="record", sigma=1.0), 6, user_code(MODULE), True, objective
+    )
+    private = PrivateSteps((b"key",), 0.8, np.ones(1), np.full(1, 0.9), np.full(1, 2))
+    ours, theirs = (
+        each.trainer(plan).train(make_weights(module), rows, ONE, 1, None, private).updates
+        for each in (module, replace(module, program=None))
+    )
+    assert_allclose(ours, theirs, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda logits, labels: entropy(logits, labels, label_smoothing=0.1),
+        lambda logits, labels: entropy(logits + torch.arange(5.0) / 4, labels),
+        lambda logits, labels: entropy(logits / 2, labels),
+        lambda logits, labels: entropy(logits, labels) + 0.01 * logits.square().sum(1),
+        lambda logits, labels: entropy(logits, labels) / entropy(logits, labels).mean(),
+    ],
+    ids=["smoothed", "adjusted", "tempered", "penalised", "by batch"],
+)
+def test_a_loss_for_classes_that_no_table_can_hold_is_refused(loss):
+    with pytest.raises(InputError, match="must depend only on its label and on the probability"):
+        tabulate_classes(loss, 5, "Own")
 
 
 @pytest.mark.parametrize("name", ["number", "2 classes", "3 intervals"])

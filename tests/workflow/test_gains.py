@@ -118,3 +118,21 @@ def test_the_withheld_sites_together_are_never_few_unless_they_are_all(counts):
     assert not np.isin(people[:, ~hidden], range(1, 5)).any()
     for own in people:
         assert own[hidden].sum() not in range(1, 5) or own.sum() in range(1, 5)
+
+
+def test_a_site_is_withheld_for_a_lone_event_that_was_never_tested(hospitals, study):
+    rows = hospitals([30, 30, 30, 30, 300])
+    first = rows.hospital[0]
+    rows.loc[rows.hospital == first, "died"] = 0
+
+    def made():
+        results = study(rows, {}, seed=[1, 2], strategy="pooled-logistic")
+        tested = {row for run in results.runs.run_id for row in results.predictions(run).row - 1}
+        return set(shareable_tables(results).gains.site), tested
+
+    rows.loc[rows.hospital != first, "died"] = np.arange(390) % 2
+    rows.loc[rows.hospital != first, "hospital"] = np.repeat(["x", "y", "z"], 130)
+    shown, tested = made()
+    assert first in shown
+    rows.loc[min(set(range(30)) - tested), "died"] = 1
+    assert first not in made()[0]

@@ -202,7 +202,8 @@ def partition(by_division: dict[str, list[Row]]) -> Iterator[Chart]:
             if series:
                 panels.append(Panel(name, x, y, series))
     if panels:
-        caption = "How the clients of each site differ in size and in prevalence, in one run."
+        also = " and in prevalence" * any(panel.y is axes["client_prevalence"] for panel in panels)
+        caption = f"How the clients of each site differ in size{also}, in one run."
         if len(shown) < len(divided) or len(sites) > MOST_SITES:
             caption += (
                 f" Shown: {len(shown)} of {counted(len(divided), 'partition')} and "

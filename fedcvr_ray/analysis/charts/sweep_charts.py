@@ -12,13 +12,20 @@ from fedcvr_ray.analysis.charts.chart import GREY, Axis, Chart, Heat, Panel, Ser
 from fedcvr_ray.analysis.charts.facets import Facets, arrange, references, spread_out, style_of
 from fedcvr_ray.analysis.evidence.cells import CellResults, distinct, grouped
 from fedcvr_ray.analysis.evidence.study import SIZES, Evidence
-from fedcvr_ray.analysis.wording import METRIC_NAMES, capital, plain, rounded_up, score, symbol
+from fedcvr_ray.analysis.wording import (
+    METRIC_NAMES,
+    capital,
+    plain,
+    rounded_up,
+    score,
+    symbol,
+    unit_name,
+)
 
 MOST_OTHER_AXES = 3
 MOST_DOTS = 32
 _BARS = "Points are means and bars are one standard deviation over replicates."
 _ATTACKERS = "Share of attackers"
-_UNITS = {"client": "client", "patient": "patient", "record": "patient"}
 _LOST = Style(GREY, None, "o", hollow=True)
 Position = Callable[[CellResults], Any]
 
@@ -83,8 +90,9 @@ def _against_epsilon(
     columns = asked if len(asked) == 1 else ["epsilon_patient", "epsilon"]
     for column in columns:
         if covered := [cell for cell in cells if math.isfinite(cell.worst(column) or math.inf)]:
-            units = distinct(_UNITS[cell.typical["privacy_unit"]] for cell in covered)
-            unit = "patient replaced" if column == "epsilon_patient" else " or ".join(units)
+            units = distinct(unit_name(cell.typical["privacy_unit"]) for cell in covered)
+            added = f"{' or '.join(units)} added or removed"
+            unit = "patient replaced" if column == "epsilon_patient" else added
             label = f"Privacy budget ε, for one {unit}"
             yield from _against(evidence, covered, "noise", "epsilon", label, _budget(column))
             return

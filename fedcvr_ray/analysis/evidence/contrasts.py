@@ -1,5 +1,6 @@
 """The paired differences that show what noise and clients change, and what beats a baseline."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,7 +13,6 @@ POOLED = ("pooled-logistic", "pooled", "pooled-boosting")
 _TRAINING = (
     "strategy", "model", "dropout", "preprocessing", "split", "clients", "partition", "rounds",
     "local_epochs", "local_steps", "client_optimizer", "client_lr", "weighting", "resample",
-    "clip_without_noise",
 )  # fmt: skip
 Pair = tuple[CellResults, CellResults]
 
@@ -46,7 +46,7 @@ def against_no_privacy(evidence: Evidence) -> list[Contrast]:
         others = [other for _, other in found if _same(cell, other, SIZES)]
         references = [
             *(other for other in others if other.name == cell.name),
-            *(other for other in others if _same(cell, other, _TRAINING)),
+            *(other for other in others if _trains_alike(cell, other)),
             *(other for strategy in POOLED for other in others if other.strategy == strategy),
         ]
         pairs += [(cell, reference) for reference in references[:1]]
@@ -71,6 +71,14 @@ def against_baseline(evidence: Evidence, strategy: str, metrics: Sequence[str]) 
         for own in found.values()
     ]
     return _contrasts(pairs, metrics)
+
+
+def _trains_alike(noised: CellResults, quiet: CellResults) -> bool:
+    """But for the noise, the clip, and whatever each searched for itself."""
+    searched = [re.findall(r"\w+", cell.typical.get("searched") or "") for cell in (noised, quiet)]
+    compared = [name for name in _TRAINING if not all(name in own for own in searched)]
+    same_rule = noised.aggregator == quiet.aggregator
+    return same_rule and _same(noised, quiet, compared) and not quiet.typical["clip_without_noise"]
 
 
 def _same(a: CellResults, b: CellResults, settings: Sequence[str]) -> bool:

@@ -18,6 +18,7 @@ FEWEST_ESTIMATES = 3
 """A prediction interval has two degrees of freedom fewer than this."""
 FEWEST_EXPECTED = 10
 """Of the rarer class, in a place of its size at the overall prevalence."""
+_FIGURES = ("auc", "auc_error", "observed_expected", "events_error")
 _Z = float(ndtri(1 - ALPHA / 2))
 
 
@@ -79,8 +80,8 @@ def travels(evidence: Evidence, cell: CellResults) -> list[Travel]:
     by_fold = grouped(cell.ok, lambda run: run["holdout"])
     if len(by_fold) < FEWEST_ESTIMATES or "auc_error" not in cell.typical:
         return []
-    columns = {"rows": "test_rows", "positives": "test_positives"}
-    columns |= {name: name for name in ("auc", "auc_error", "observed_expected")}
+    columns = {"rows": "test_rows", "positives": "test_positives", "patients": "test_patients"}
+    columns |= {name: name for name in _FIGURES}
     folds = [
         {"site": fold} | {name: _mean(runs, column) for name, column in columns.items()}
         for fold, runs in by_fold.items()
@@ -95,7 +96,7 @@ def travels(evidence: Evidence, cell: CellResults) -> list[Travel]:
 
 def _mean(runs: list[Row], column: str) -> float | None:
     """Seeds share a fold's test rows, so their mean is no more precise than each of them."""
-    values: list[Any] = [run[column] for run in runs]
+    values: list[Any] = [run.get(column) for run in runs]
     return None if None in values else sum(values) / len(values)
 
 
@@ -105,23 +106,26 @@ def summarise(cell: CellResults, unit: str, places: list[Row]) -> Travel | None:
     To leave out only those would favour the small places that chanced to have enough. So a place
     must also be large enough that few of its size are left out.
     """
-    known = [row for row in places if row.get("auc_error") and 0 < row["auc"] < 1]
+    known = [row for row in places if all(map(row.get, _FIGURES)) and row["auc"] < 1]
     prevalence = sum(row["positives"] for row in known) / (sum(row["rows"] for row in known) or 1)
+
+    def rarer_class(row: Row, share: float) -> float:
+        return round(min(share, 1 - share) * row["patients"], 6)
+
     usable = [
         row
         for row in known
-        if min(row["positives"], row["rows"] - row["positives"]) >= FEWEST_PEOPLE
-        and min(prevalence, 1 - prevalence) * row["rows"] >= FEWEST_EXPECTED
+        if rarer_class(row, row["positives"] / row["rows"]) >= FEWEST_PEOPLE
+        and rarer_class(row, prevalence) >= FEWEST_EXPECTED
     ]
     if len(usable) < FEWEST_ESTIMATES:
         return None
-    usable.sort(key=lambda row: -row["rows"])
-    rows, positives, auc, error, ratio = (
-        np.array([row[name] for row in usable], float)
-        for name in ("rows", "positives", "auc", "auc_error", "observed_expected")
+    usable.sort(key=lambda row: -row["patients"])
+    auc, auc_error, ratio, events_error = (
+        np.array([row[name] for row in usable], float) for name in _FIGURES
     )
-    ranking = _summary(logit(auc), error / (auc * (1 - auc)), expit)
-    calibration = _summary(np.log(ratio), np.sqrt(1 / positives - 1 / rows), np.exp)
+    ranking = _summary(logit(auc), auc_error / (auc * (1 - auc)), expit)
+    calibration = _summary(np.log(ratio), events_error, np.exp)
     return Travel(cell, unit, usable, len(places), ranking, calibration)
 
 

@@ -6,7 +6,7 @@ Each has a verdict that can be read alone. A question that the study cannot answ
 import math
 import re
 from collections.abc import Iterator, Sized
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import NamedTuple
 
 from fedcvr_ray.analysis.evidence.cells import CellResults, grouped
@@ -54,7 +54,7 @@ ABOUT_RIGHT = (0.9, 1.1)
 WORTH_HAVING = 0.001
 """A net benefit of one true positive in a thousand patients."""
 SMALL_PLACE = 100
-"""Below this many rows, prediction intervals covered too seldom in simulations."""
+"""Below this many patients, prediction intervals covered too seldom in simulations."""
 _MECHANISMS = {
     "secure": "secure aggregation",
     "record": "each hospital adding all its own noise",
@@ -86,7 +86,11 @@ def plain_answers(findings: Findings, settings: list[Standing]) -> list[Answer]:
 
 
 def _doubts(evidence: Evidence) -> Iterator[Answer]:
-    if doubts := questions.leak(evidence) + context.lost_runs(evidence):
+    if (
+        doubts := questions.leak(evidence)
+        + context.lost_runs(evidence)
+        + context.withheld(evidence)
+    ):
         yield Answer("Is anything amiss?", " ".join(doubts))
 
 
@@ -196,6 +200,14 @@ def _who_gains(joining: Joining, prefix: str = "") -> str:
         fewest, most = 1 if at == 0 else rows[0]["band_from"], rows[-1]["band_to"]
         name = f"{fewest:,.0f} or more" if at == len(runs) - 1 else sizes(fewest, most)
         by_outcome.setdefault(found, []).append(name)
+    gaps = len(by_outcome.get("gain", ())) > 1 and "lose" not in by_outcome
+    if gaps and outcome(joining.total, prefix) == "gain":
+        # Sizes that are unclear by chance would read as a dip between those that gain.
+        clear = listed(by_outcome["gain"], joiner="or")
+        return (
+            "the hospitals gain as a whole, and no size clearly loses; the gain is clear for "
+            f"those with {clear} patients"
+        )
     parts: list[str] = []
     for found in (each for each in ("gain", "lose", "cannot tell") if each in by_outcome):
         names = listed(by_outcome[found], joiner="or")
@@ -223,9 +235,11 @@ def _how_many(findings: Findings) -> Iterator[Answer]:
         )
         verdict = f"None of the sizes tried, up to {_size(first, 0)}, is surely {goal}."
         if first.sufficient:
-            verdict = f"{capital(_needed(first))}: the smallest size tried that is {goal}."
+            verdict = f"{capital(_needed(first))}: the smallest size tried that is surely {goal}."
+        verdict += _perhaps_fewer(first, evidence)
         if findings.cell not in first.cells:
             verdict += f" That is for {first.label}."
+        tried = listed(level(axis, cell.value(axis)) for cell in first.cells[::-1])
         by_need = grouped((each for each in others if each.can_tell), _needed)
         grounds = [
             f"For {listed((f'“{each.label}”' for each in own), 4)}: {need}."
@@ -233,13 +247,22 @@ def _how_many(findings: Findings) -> Iterator[Answer]:
         ]
         if first.sufficient and (rows := first.sufficient[-1].estimate("training_rows").mean):
             grounds.insert(0, f"That is about {plain(float(f'{rows:.2g}'))} training rows.")
-        yield Answer(question, verdict, " ".join(grounds))
+        yield Answer(question, verdict, " ".join([f"The study tried {tried}.", *grounds]))
+
+
+def _perhaps_fewer(ladder: Ladder, evidence: Evidence) -> str:
+    """A smaller size whose mean loss is within the margin, though its interval is not."""
+    means = [loss.mean for loss in ladder.losses]
+    likely = len(list(takewhile(lambda mean: mean is not None and mean <= evidence.margin, means)))
+    if likely <= len(ladder.sufficient):
+        return ""
+    return f" {capital(_size(ladder, likely - 1))} may be enough, which more seeds could show."
 
 
 def _needed(ladder: Ladder) -> str:
     count = len(ladder.sufficient)
     if not count:
-        return "no size tried is enough"
+        return "no size tried is surely enough"
     return _size(ladder, count - 1) + " (or perhaps fewer)" * (count == len(ladder.cells))
 
 
@@ -354,11 +377,12 @@ def _travel(findings: Findings) -> Iterator[Answer]:
         f"At a new {place}, expect an AUC from {auc.new.low:.2f} to {auc.new.high:.2f}, and "
         f"{100 * ratio.low:.0f} to {100 * ratio.high:.0f} events for every 100 predicted."
     )
+    shared = " and to share" * (not findings.evidence.info.public_data)
     grounds = [
         f"These are 95% prediction intervals, from the {len(finest.places):,} of {finest.total:,} "
-        "that are large enough to judge."
+        f"that are large enough to judge{shared}."
     ]
-    if finest.places[len(finest.places) // 2]["rows"] < SMALL_PLACE:
+    if finest.places[len(finest.places) // 2]["patients"] < SMALL_PLACE:
         grounds.append("Most of those are small, so the true range may be wider.")
     if folds is not finest:
         new = folds.auc.new
@@ -375,16 +399,25 @@ def _travel(findings: Findings) -> Iterator[Answer]:
 def _privacy_cost(evidence: Evidence) -> Iterator[Answer]:
     """The mechanism with the strongest guarantee comes first, and of equals the cheapest."""
     contrasts = [each for each in against_no_privacy(evidence) if each.cell in evidence.full_size]
-    sentences = []
+    question, sentences = "What does privacy cost?", []
     for mechanism, group in grouped(contrasts, lambda each: _mechanism(each.cell)).items():
         cells, costs = [each.cell for each in group], [-each.gain for each in group]
         weak = min(cell.worst("epsilon_patient") or 0 for cell in cells) > WEAK_EPSILON
-        cost = f"With {mechanism}, it costs {scores(costs)} in {_metric(evidence)}"
-        sentences.append(((weak, max(costs)), f"{cost}, {questions.strength(cells)}."))
+        by_strength = grouped(group, lambda each: questions.strength([each.cell]))
+        if len(by_strength) > 3:
+            by_strength = {questions.strength(cells): group}
+        first, *others = (
+            (scores(-each.gain for each in own), strength) for strength, own in by_strength.items()
+        )
+        parts = [f"{first[0]} in {_metric(evidence)} {first[1]}", *map(" ".join, others)]
+        sentences.append(((weak, max(costs)), f"With {mechanism}, it costs {listed(parts)}."))
     if sentences:
-        first, *others = (text for _, text in sorted(sentences))
-        grounds = [*others, "A smaller ε protects a patient better."]
-        yield Answer("What does privacy cost?", first, " ".join(grounds))
+        verdict, *grounds = (text for _, text in sorted(sentences))
+        yield Answer(
+            question, verdict, " ".join([*grounds, "A smaller ε protects a patient better."])
+        )
+    elif all(map(is_noised, evidence.cells)):
+        yield Answer(question, "The study cannot tell without a run that has no noise (ε = inf).")
 
 
 def _more_clients(evidence: Evidence) -> Iterator[Answer]:

@@ -111,6 +111,18 @@ def undefined(evidence: Evidence) -> list[str]:
     ]
 
 
+def withheld(evidence: Evidence) -> list[str]:
+    """Of the leading metric, where no mean at all can be shown."""
+    lacking = sum(bool(cell.ok) and evidence.mean(cell) is None for cell in evidence.cells)
+    if evidence.info.public_data or not lacking:
+        return []
+    return [
+        f"{capital(METRIC_NAMES[evidence.metric])} is withheld or undefined for {lacking:,} of "
+        f"{counted(len(evidence.cells), 'configuration')}: no figure may rest on one to four "
+        "people. If the rows are public, set benchmark_data = true."
+    ]
+
+
 def unlabelled(evidence: Evidence) -> list[str]:
     # A run of format 1 states neither column, and had a label in every row.
     stated = (run for run in evidence.runs if run.get("benchmark_data") is not None)

@@ -18,6 +18,11 @@ from fedcvr_ray.privacy.accounting import gaussian_epsilon
 from fedcvr_ray.results.disclosure import is_benchmark
 from fedcvr_ray.rounding import format_delta
 
+_WHO_IS_ONE = (
+    "A patient's ε takes the schema's word for which rows are one person, and that nobody is a "
+    "patient at two sites. "
+)
+
 
 def holds(epsilon: float | None) -> bool:
     return epsilon is not None and math.isfinite(epsilon)
@@ -122,6 +127,7 @@ def privacy_paragraphs(evidence: Evidence) -> list[str]:
         paragraphs.append(
             "Each ε covers the weights of one run, and runs on the same rows compose. Tuning, "
             "tuned thresholds, diagnostics and every metric in this report lie outside it. "
+            + _WHO_IS_ONE * (not evidence.info.public_data)
             + divided * any(unit == "client" for _, unit in by_unit)
             + "The noise is floating-point and is not hardened: this is a simulation."
         )

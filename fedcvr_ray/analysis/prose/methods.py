@@ -3,6 +3,7 @@
 import math
 
 from fedcvr_ray.analysis.evidence.cells import CellResults, distinct, grouped
+from fedcvr_ray.analysis.evidence.contrasts import is_noised
 from fedcvr_ray.analysis.evidence.inference import Row
 from fedcvr_ray.analysis.evidence.study import Evidence
 from fedcvr_ray.analysis.prose.conditions import conditions_paragraph
@@ -18,12 +19,16 @@ _UNITS = {
 
 
 def methods_paragraphs(evidence: Evidence) -> list[str]:
-    by_mechanism = grouped(evidence.federated, lambda cell: cell.typical["mechanism"])
+
+    def opening(cell: CellResults) -> str:
+        name = cell.typical["mechanism"]
+        quiet = name == "local" and not is_noised(cell)
+        return "Without noise, the" if quiet else f"Under the {name} mechanism, the"
+
+    groups = grouped(evidence.federated, opening)
     paragraphs = [
-        _training(
-            evidence, cells, f"Under the {name} mechanism, the" if len(by_mechanism) > 1 else "The"
-        )
-        for name, cells in by_mechanism.items()
+        _training(evidence, cells, words if len(groups) > 1 else "The")
+        for words, cells in groups.items()
     ]
     paragraphs += outcome_methods(evidence)
     paragraphs += conditions_paragraph(evidence)

@@ -62,6 +62,8 @@ def _gain_table(
         ends("adjusted_"),
     ]
     note = _OVER_PATIENTS
+    if any(row["_cell"].typical.get("site_count") for row in rows):
+        note += " A smaller federation's row covers the sites that any of its replicates drew."
     if not findings.evidence.info.public_data:
         note += f" Patients are rounded to {ROUNDED_TO}, and rows that rest on few are left out."
     rows = [{key: row[key] for key in row if key != "withheld"} for row in rows]
@@ -117,7 +119,7 @@ def how_many(findings: Findings) -> ReportTable:
         number(capital(METRIC_NAMES[evidence.metric]), "mean"),
         number("Loss", "loss"),
         interval("low", "high"),
-        number("Enough", "enough", {True: "yes", False: "no", None: MISSING}.__getitem__),
+        number("Enough", "enough", {True: "yes", False: "not shown", None: MISSING}.__getitem__),
     ]
     note = (
         "The loss is the paired difference from the pooled model of all rows. Going down from the "
@@ -167,8 +169,9 @@ def travel(findings: Findings) -> ReportTable:
     ]
     note = (
         "Random effects (Paule and Mandel) on the logit of the AUC, with DeLong's errors, and on "
-        "the log of observed/expected; τ² is on those scales. An estimate needs five patients of "
-        "each class, and a size at which ten are expected."
+        "the log of observed/expected; τ² is on those scales. The errors take a patient's rows "
+        "together. An estimate needs five patients of each class, and a size at which ten are "
+        "expected."
     )
     return ReportTable("travel", "Summary of the held-out sites", note, rows, columns)
 

@@ -28,16 +28,18 @@ def methods(evidence: Evidence, settings: list[Standing]) -> ReportTable:
     """Methods as rows and settings as columns. The baselines follow, and never compete."""
     shown, metric = settings[:MOST_SETTINGS], evidence.metric
     headers = [each.setting or metric_header(metric) for each in shown]
-    found: dict[str, dict[str, tuple[CellResults, bool]]] = {
-        cell.name: {} for cell in (*evidence.federated, *evidence.baselines)
-    }
+    names = {cell: cell.name for cell in (*evidence.federated, *evidence.baselines)}
+    if arms := _arm_of_each(evidence, shown):
+        headers = [f"{arm}: {header}" for arm, header in zip(arms, headers, strict=True)]
+        names |= {cell: evidence.method_name(cell) for cell in evidence.federated}
+    found: dict[str, dict[str, tuple[CellResults, bool]]] = {name: {} for name in names.values()}
     for header, standing in zip(headers, shown, strict=True):
         first = standing.ranked[0]
         won = standing.verdict == "beyond noise" and standing.equal_epsilon
         references = [cell for _, cell in matching([first], evidence.baselines, evidence.factors)]
         twins = [cell for same in standing.duplicates for cell in same]
         for cell in (*standing.ranked, *twins, *references):
-            found[cell.name].setdefault(header, (cell, won and cell.run_ids == first.run_ids))
+            found[names[cell]].setdefault(header, (cell, won and cell.run_ids == first.run_ids))
 
     rows = []
     for name, cells in found.items():
@@ -70,6 +72,14 @@ def methods(evidence: Evidence, settings: list[Standing]) -> ReportTable:
     columns = [words("Method", "method"), *map(column, headers)]
     title = f"{metric_header(metric)} by method"
     return ReportTable("methods", title, note, rows * (len(rows) > 1), columns)
+
+
+def _arm_of_each(evidence: Evidence, settings: list[Standing]) -> list[str]:
+    """If arms repeat the same methods in settings of their own, they are columns and not rows."""
+    arms = [distinct(cell.arm for cell in standing.ranked) for standing in settings]
+    repeated = all(cell.name.startswith(f"{cell.arm}: ") for cell in evidence.federated)
+    apart = repeated and evidence.federated and all(len(own) == 1 for own in arms)
+    return [own[0] for own in arms] if apart else []
 
 
 def client_spread(evidence: Evidence) -> ReportTable:

@@ -115,8 +115,9 @@ def ablation(evidence: Evidence, rows: list[Row]) -> ReportTable:
     ]
     note = (
         f"{_SPREAD} Rounds to 95% is the first round at which the {METRIC_NAMES[evidence.metric]} "
-        "has 95% of its final gain over chance; a run that never learns has none. Late-round "
-        "deviation is that metric's standard deviation over the last fifth of the rounds."
+        "has 95% of its final gain over chance; it needs a run that learns, and a metric whose "
+        "chance level is known. Late-round deviation is that metric's standard deviation over "
+        "the last fifth of the rounds."
     )
     if len(distinct(cell.arm for cell in evidence.federated)) > 1:
         return ReportTable("ablation", "Ablation", note, rows, columns)
@@ -164,7 +165,8 @@ def significance(rows: list[Row]) -> ReportTable:
     note = (
         "Two-sided paired t-tests, with the Nadeau-Bengio correction where splits or folds share "
         f"rows, and Bonferroni's over {counted(len(rows), 'test')}. The intervals are not "
-        "widened for the number of tests. d is the mean difference over its standard deviation."
+        "widened for the number of tests, so one may exclude zero while the verdict, which goes by "
+        "the corrected p, is “within noise”. d is the mean difference over its standard deviation."
     )
     return ReportTable("significance", "Paired tests", note, rows, columns)
 

@@ -60,8 +60,10 @@ def patient_notes(dataset: Dataset) -> list[str]:
     """What stands between these rows and a guarantee for each person."""
     if dataset.repeating_identifier:
         return [unexplained_note(dataset.repeating_identifier)]
-    if any(site.also_elsewhere is not None for site in dataset.sites):
-        return [recurring_note(dataset.schema.patient or "")]
+    if parts := [site.also_elsewhere for site in dataset.sites if site.also_elsewhere is not None]:
+        everyone = np.unique(np.concatenate([site.roster.patients for site in dataset.sites]))
+        recurring = np.unique(np.concatenate(parts))
+        return [recurring_note(dataset.schema.patient or "", len(recurring), len(everyone))]
     return []
 
 
@@ -77,10 +79,12 @@ def unexplained_note(name: str) -> str:
     )
 
 
-def recurring_note(name: str) -> str:
+def recurring_note(name: str, recurring: int, everyone: int) -> str:
     return (
-        f"Some values of {name} occur at several sites, and a person at two sites has no ε. If "
-        "each site numbers its own patients, set patient_per_site = true in the schema."
+        f"{recurring:,} of the {everyone:,} values of {name} occur at several sites, and a person "
+        "at two sites has no ε. If they are transfers, keep each at one site, as docs/data.md "
+        "shows. Only if each site numbers its own patients, set patient_per_site = true in the "
+        "schema."
     )
 
 

@@ -36,6 +36,7 @@ _DATE = (
     rf"^(\d{{1,4}}[-/.]\d\d?[-/.]\d{{1,4}}|\d\d?:\d\d|\d{{4}}-\d\d$"
     rf"|(\d\d?[-/ ]?)?{_MONTH}[-/ .,]*\d)"
 )
+_PHRASE = r"\S\s+\S"
 _NUMBER_AND_SIGNS = r"^[<>$€£+-]? ?\d[\d.,' ]*(/\d+|%|°?[a-zµμ]{2,6}(/\w+)?|°[cf]?| [a-z])?$"
 
 
@@ -252,6 +253,8 @@ def draft_category(column: Column) -> Feature | str | None:
     if len(common) == 1 and rare < FEWEST_PEOPLE:
         return None
     kept = set(sorted(common, key=lambda value: -people[value])[:MAX_CATEGORIES])
+    if 2 * sum(people[value] for value in kept) < sum(people.values()) and column.mostly(_PHRASE):
+        return "it holds many different phrases, as free text does"
     codes = tuple(dict.fromkeys(spelled(value) for value in common if value in kept))
     return Feature("category", codes=codes, centre=0.5, scale=0.5, other=len(kept) < len(people))
 

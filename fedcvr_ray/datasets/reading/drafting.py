@@ -349,6 +349,8 @@ def _label_notes(rule: Label, labels: Doubles) -> Iterator[str]:
     """`labels` is infinite for a value that the rule does not list."""
     unknown = f" Unknown: {_listed(rule.missing)}." if rule.missing else ""
     positive, negative = _listed(rule.positive), _listed(rule.negative)
+    if (rule.positive, rule.negative) == ((1,), (0,)):
+        positive, negative = "1, yes or true", "0, no or false"
     meanings = {
         "binary": f". Positive: {positive}. Negative: {negative}.",
         "classes": f", with the classes {_listed(rule.codes)}.",
@@ -370,8 +372,10 @@ def _label_notes(rule: Label, labels: Doubles) -> Iterator[str]:
 def _patient_notes(rows: _Rows, patient: str) -> Iterator[str]:
     yield f"Rows with the same {patient} are one patient. If that is wrong, use --patient."
     people, given = rows.people(patient)
-    if len(np.unique(distinct_by_site(people, rows.sites)[given])) > len(np.unique(people[given])):
-        yield recurring_note(patient)
+    once_a_site = np.unique(distinct_by_site(people, rows.sites)[given], return_index=True)[1]
+    sites_of_each = np.bincount(people[given][once_a_site])
+    if recurring := int((sites_of_each > 1).sum()):
+        yield recurring_note(patient, recurring, int((sites_of_each > 0).sum()))
 
 
 def _identifier_notes(rows: _Rows, label: Label) -> list[str]:

@@ -21,6 +21,7 @@ from fedcvr_ray.training.kernel.losses import (
     OTHER_LOSSES,
     cross_entropy,
     sum_intercepts,
+    tabulated_classes,
     tabulated_loss,
 )
 from fedcvr_ray.training.kernel.passes import backward, copy_row, forward
@@ -54,7 +55,7 @@ class KernelPlan(NamedTuple):
     order_keys: Integers
     dropout_keys: Integers
     loss_table: Floats
-    """It has no rows where the loss is cross-entropy."""
+    """It has no rows unless a strategy has a loss of its own."""
 
 
 class Learners(NamedTuple):
@@ -133,6 +134,8 @@ def _losses(space: Workspace, plan: Any, learners: Any, block: Block, bank: Valu
             for loss, function in OTHER_LOSSES.items():
                 with when(space.loss.equals(loss)):
                     call_apart(function, space, bank, rows)
+            with when(plan.loss_table.array.size > 0):
+                call_apart(tabulated_classes, space, rows, plan.loss_table)
 
 
 @traced

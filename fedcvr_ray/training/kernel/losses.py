@@ -24,7 +24,7 @@ from fedcvr_ray.training.kernel.workspace import (
     ROW_SCALES,
     Workspace,
 )
-from fedcvr_ray.training.loss_table import HALF, LOSS, POINTS, SLOPE, SPREAD
+from fedcvr_ray.training.loss_table import HALF, POINTS, SPREAD
 from fedcvr_ray.training.objective import Loss
 
 
@@ -45,21 +45,34 @@ def cross_entropy(space: Workspace, rows: Value, positive_weight: Value, scale: 
         space.per_row(LOSSES)[at], space.per_row(DELTAS)[at] = loss, slope * scale
 
 
+def _look_up(table: Matrix, labels: Value | int, label: Value, argument: Value) -> list[Value]:
+    """The loss and its slope, from a table of `loss_table` for so many `labels`."""
+    position = (argument / (abs(argument) + SPREAD) + 1) * HALF
+    last = constant(POINTS - 2, FLOAT)
+    # A NaN fails both comparisons, so it reads entry 0 and still makes the result NaN.
+    index = where(position < last, position, where(position > 0, last, 0)).to_index()
+    return [
+        fma(values[index + 1] - values[index], position - index.to_float(), values[index])
+        for values in (table.row(label), table.row(label + labels))
+    ]
+
+
 def tabulated_loss(space: Workspace, rows: Value, table: Matrix, scale: Value) -> None:
-    """As `cross_entropy`, for a loss from `loss_table`."""
+    """As `cross_entropy`, for a user's loss."""
     for row in loop(rows):
-        logit, label = space.per_row(LOGITS)[row], where(space.per_row(LABELS)[row] > 0, 1, 0)
-        position = (logit / (abs(logit) + SPREAD) + 1) * HALF
-        last = constant(POINTS - 2, FLOAT)
-        # A NaN fails both comparisons, so it reads entry 0 and still makes the result NaN.
-        at = where(position < last, position, where(position > 0, last, 0))
-        index = at.to_index()
-        loss, slope = (
-            fma(values[index + 1] - values[index], position - index.to_float(), values[index])
-            for values in (table.row(label + LOSS), table.row(label + SLOPE))
-        )
-        space.per_row(LOSSES)[row] = loss
-        space.per_row(DELTAS)[row] = slope * scale
+        label = where(space.per_row(LABELS)[row] > 0, 1, 0)
+        loss, slope = _look_up(table, 2, label, space.per_row(LOGITS)[row])
+        space.per_row(LOSSES)[row], space.per_row(DELTAS)[row] = loss, slope * scale
+
+
+def tabulated_classes(space: Workspace, rows: Value, table: Matrix) -> None:
+    """Turns the softmax's cross-entropy into a user's function of it, by the chain rule."""
+    layer = space.last_layer()
+    for row in loop(rows):
+        label, losses = space.per_row(LABELS)[row].to_index(), space.per_row(LOSSES)
+        losses[row], slope = _look_up(table, layer.width, label, losses[row])
+        for each in loop(layer.width):
+            space.matrix(layer.deltas).row(each)[row] *= slope
 
 
 def _vectors(space: Workspace, at: Value, *names: int) -> list[Value]:

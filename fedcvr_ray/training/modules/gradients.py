@@ -37,14 +37,13 @@ class Batch(NamedTuple):
         if self.weights is not None:  # The logits keep their values, and their gradients shrink.
             factors = self.weights if logits.ndim == 1 else self.weights[:, None]
             logits = logits.detach() + factors * (logits - logits.detach())
-        if self.loss_table is not None:
-            found = look_up(self.loss_table, logits.detach().numpy(), self.labels.numpy())
-            loss, slope = map(torch.from_numpy, found)
-            losses = loss + slope * (logits - logits.detach())  # which has that value and slope
+        if objective.loss == Loss.SOFTMAX:
+            losses = cross_entropy(logits, self.labels.long(), reduction="none")
+            losses = losses if self.loss_table is None else self._tabulated(losses, self.loss_table)
+        elif self.loss_table is not None:
+            losses = self._tabulated(logits, self.loss_table)
         elif objective.loss == Loss.SQUARED:
             losses = (logits - self.labels).square() / 2
-        elif objective.loss == Loss.SOFTMAX:
-            losses = cross_entropy(logits, self.labels.long(), reduction="none")
         elif objective.loss == Loss.HAZARDS:
             losses = _hazard_losses(logits, self.labels[:, None], objective.ends)
         else:
@@ -52,6 +51,11 @@ class Batch(NamedTuple):
                 logits, self.labels, reduction=reduction, pos_weight=weight
             )
         return losses.mean() if reduction == "mean" else losses
+
+    def _tabulated(self, arguments: Tensor, table: Floats) -> Tensor:
+        found = look_up(table, arguments.detach().numpy(), self.labels.numpy())
+        loss, slope = map(torch.from_numpy, found)
+        return loss + slope * (arguments - arguments.detach())  # which has that value and slope
 
 
 def _hazard_losses(logits: Tensor, labels: Tensor, ends: tuple[float, ...]) -> Tensor:

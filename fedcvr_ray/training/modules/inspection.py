@@ -105,7 +105,12 @@ def _check_output(network: Network, rows: Tensor) -> None:
     label = network.code.label
     for training in (True, False):
         network.module.train(training)
-        logits = network.outputs(rows.clone())
+        try:
+            with network.code.user_errors():
+                logits = network.outputs(rows.clone())
+        except UserCodeError as error:
+            given = f"It was given {len(rows)} rows of {network.features} features."
+            raise UserCodeError(f"{str(error).rstrip('.')}. {given}") from None
         if training and not logits.requires_grad:
             raise InputError(
                 f"{label}: no gradient leads from its output to its parameters. "
