@@ -63,9 +63,10 @@ def time_sweeps(cases: list[dict[str, Any]]) -> dict[str, float]:
 
     update, reports, answer = Meter.update, defaultdict(list), {}
 
-    def timed(meter: Meter, *args: Any) -> None:
-        reports[id(meter), meter.title].append(time.perf_counter())
-        update(meter, *args)
+    def timed(meter: Meter, ended: list[str], shares: dict[str, float]) -> None:
+        if ended or shares:  # It is also called just to move the clock on.
+            reports[meter.title].append(time.perf_counter())
+        update(meter, ended, shares)
 
     with (
         scratch_folder() as scratch,
