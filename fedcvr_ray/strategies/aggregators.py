@@ -6,6 +6,7 @@ that is not finite counts as the farthest.
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -28,14 +29,26 @@ def trimmed_mean(updates: Floats, tolerated: float) -> Doubles:
 
 def krum(updates: Floats, tolerated: float) -> Doubles:
     """The update that is closest to its n - f - 2 nearest others, where f may be attackers."""
-    count, points = len(updates), updates.astype(np.float64)
+    count, size = updates.shape
     nearest = max(1, count - int(tolerated * count) - 2)
-    products = points @ points.T
-    squares = products.diagonal()
-    distances = np.sort(squares[:, None] + squares - 2 * products, axis=1)
+    # float32 is twice as fast, and rules out all but the few that its rounding may misplace.
+    squares = np.einsum("ki,ki->k", updates, updates)
+    rough = _krum_scores(updates @ updates.T, squares, squares, nearest)
+    rounding = (size + count) * 2.0**-22 * (3 * nearest * squares + 2 * rough) + 1e-30
+    close = np.flatnonzero(~(rough - rounding > np.fmin.reduce(rough + rounding)))
+    if len(close) > 1:
+        points = updates.astype(np.float64)
+        squares = np.einsum("ki,ki->k", points, points)
+        scores = _krum_scores(points[close] @ points.T, squares[close], squares, nearest)
+        close = close[[scores.argmin()]]
+    return updates[close[0]].astype(np.float64)
+
+
+def _krum_scores(products: Any, own_squares: Any, squares: Any, nearest: int) -> Any:
+    """Each row's summed squared distances to its nearest others, or infinity."""
+    distances = np.sort(own_squares[:, None] + squares - 2 * products, axis=1)
     scores = distances[:, 1 : nearest + 1].sum(axis=1)
-    chosen: Doubles = points[np.where(np.isfinite(scores), scores, np.inf).argmin()]
-    return chosen
+    return np.where(np.isfinite(scores), scores, np.inf)
 
 
 def _mean_without_extremes(updates: Floats, dropped: int) -> Doubles:

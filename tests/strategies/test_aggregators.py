@@ -28,7 +28,7 @@ def test_each_rule_equals_scipys(count, tolerated):
 def test_a_tolerated_share_of_wild_updates_is_ignored(name, wild):
     updates = np.random.default_rng(0).uniform(1, 2, (10, 6)).astype(np.float32)
     updates[[0, 7]] = wild
-    with np.errstate(invalid="ignore"):
+    with np.errstate(all="ignore"):
         assert (abs(rule(Settings(aggregator=name))(updates) - 1.5) <= 0.5).all()
 
 
@@ -45,3 +45,11 @@ def test_trimming_equals_sorting_with_ties_and_any_floats(updates, tolerated):
     np.testing.assert_array_equal(np.isfinite(found), finite)
     errors = abs(found[finite] - kept[:, finite].mean(axis=0))
     assert (errors <= 1e-12 * abs(kept[:, finite]).max(axis=0)).all()
+
+
+@pytest.mark.parametrize(("offset", "scale"), [(100, 0.01), (0, 1e-25), (0, 1e25)])
+def test_krum_is_right_where_float32_cannot_tell(offset, scale):
+    updates = np.random.default_rng(0).normal(offset, scale, (60, 500)).astype(np.float32)
+    scores = np.sort(cdist(updates, updates, "sqeuclidean"))[:, 1:47].sum(axis=1)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(krum(updates, 0.2), updates[scores.argmin()])
