@@ -241,5 +241,5 @@ def test_a_site_of_one_patient_trains_and_has_no_test_rows(data, strategy, split
     rows.loc[rows["mrn"] == 0, "site"] = "clinic"
     chosen = {"strategy": strategy, "split": split, "rounds": 2, "threshold": "tuned"}
     results = fedcvr_ray.run(**data(rows, by_patient=False), **chosen)
-    assert results.runs[["training_rows", "test_rows"]].sum(axis=None) == len(rows)
+    assert results.runs[["training_rows", "test_rows"]].to_numpy().sum() == len(rows)
     assert sorted(results.sites["site"]) == ["north", "south", "west"]

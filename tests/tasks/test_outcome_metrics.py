@@ -30,7 +30,9 @@ def of_classes(rows):
     return {
         "accuracy": metrics.accuracy_score(rows.grade, rows.predicted),
         "log_loss": metrics.log_loss(rows.grade, chances, labels=names),
-        "brier": metrics.brier_score_loss(rows.grade, chances, labels=names),
+        "brier": sum(
+            metrics.brier_score_loss(rows.grade == n, rows[f"probability_{n}"]) for n in names
+        ),
         "auc": np.mean(aucs),
     }
 
