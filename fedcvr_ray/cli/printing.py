@@ -1,6 +1,7 @@
 """What `fedcvr tune` prints: the plan of a dry run, and the results of a real one."""
 
 import math
+import shlex
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -114,10 +115,11 @@ def print_outcome(outcome: Outcome, out: Path, options: Options) -> None:
     print(f"Tables: {out / 'runs.parquet'} and its neighbours")
     if options.report:
         print(f"Report: {out / 'report.html'}")
+    folder = shlex.quote(str(out))
     if findings.cell and _has_one_model(judged := findings.cell.typical):
-        print(f"Model:  `fedcvr export {out} {judged['run_id'][:8]}` saves the judged one")
+        print(f"Model:  `fedcvr export {folder} {judged['run_id'][:8]}` saves the judged one")
     if options.wandb != "disabled":
-        print(f"W&B:    {out / 'wandb'} (`fedcvr sync {out}` uploads it, with a report)")
+        print(f"W&B:    {out / 'wandb'} (`fedcvr sync {folder}` uploads it, with a report)")
 
 
 def _has_one_model(run: Mapping[str, Any]) -> bool:

@@ -15,10 +15,8 @@ from fedcvr_ray.datasets.held_out import HeldOut
 def standard_errors(logits: Floats, test: HeldOut) -> dict[str, Doubles]:
     """The errors at each site, and last those of all rows together."""
     patients = np.arange(len(logits)) if test.patients is None else test.patients
-    spans, positive = (
-        [slice(*ends) for ends in pairwise(test.bounds)] + [slice(None)],
-        test.labels > 0,
-    )
+    spans = [slice(*ends) for ends in pairwise(test.bounds)] + [slice(None)]
+    positive = test.labels > 0
     return {
         "auc_error": np.array([auc_error(logits[s], positive[s], patients[s]) for s in spans]),
         "events_error": np.array([events_error(positive[s], patients[s]) for s in spans]),

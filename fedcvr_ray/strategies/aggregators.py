@@ -40,7 +40,8 @@ def krum(updates: Floats, tolerated: float) -> Doubles:
         points = updates.astype(np.float64)
         squares = np.einsum("ki,ki->k", points, points)
         scores = _krum_scores(points[close] @ points.T, squares[close], squares, nearest)
-        close = close[[scores.argmin()]]
+        # Two updates that are each other's nearest can tie, and rounding must not choose.
+        close = close[scores <= scores.min() + 1e-9 * abs(scores.min())]
     return updates[close[0]].astype(np.float64)
 
 

@@ -20,7 +20,7 @@ HALF, SPREAD = 4096, 8.0
 POINTS = 2 * HALF + 1
 _SURELY_REACHED = 15.0
 _SMALLEST_CROSS_ENTROPY = 1e-6
-_TRIED_ROWS = 256
+_TRIES_FOR_A_CLASS = 32
 OwnLoss = Callable[[Any, Any], Any]
 """A strategy's loss for each row, from torch tensors of outputs and labels."""
 
@@ -64,15 +64,16 @@ def tabulate_classes(loss: OwnLoss, classes: int, name: str) -> Floats:
 def _check_classes(loss: OwnLoss, table: Floats, name: str) -> None:
     """The table was made from even logits, so it is tried on uneven ones."""
     classes, rng = len(table) // 2, stream(0, "tried logits")
-    labels = np.arange(_TRIED_ROWS) % classes
-    logits, right = rng.normal(0, 2, (_TRIED_ROWS, classes)), np.eye(classes)[labels]
-    logits += right * rng.uniform(0, 8, (_TRIED_ROWS, 1))
+    labels = np.arange(classes).repeat(_TRIES_FOR_A_CLASS)
+    right = np.eye(classes)[labels]
+    logits = rng.normal(0, 2, right.shape) + right * rng.uniform(0, 8, (len(labels), 1))
     chances = np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
     losses, slopes = look_up(table, -np.log(chances[right > 0]), labels)
     expected = np.c_[losses, slopes[:, None] * (chances - right)]
     found = np.column_stack(_evaluated(loss, logits, labels, name, seed=1))
+    agree = np.isclose(found, expected, 1e-2, 1e-3 * np.abs(expected).mean()).all(axis=1)
     # A kink is rounded off, so a row that lies at one may differ.
-    if np.isclose(found, expected, 1e-2, 1e-3 * np.abs(expected).mean()).all(axis=1).mean() < 0.9:
+    if agree.reshape(classes, -1).mean(axis=1).min() < 0.8:
         raise InputError(
             f"{name}: for classes, a row's loss must depend only on its label and on the "
             "probability that the softmax gives that label, as a focal or a class-weighted loss "

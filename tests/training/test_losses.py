@@ -215,16 +215,17 @@ def test_a_users_loss_for_classes_trains_as_in_torch(
     "loss",
     [
         lambda logits, labels: entropy(logits, labels, label_smoothing=0.1),
-        lambda logits, labels: entropy(logits + torch.arange(5.0) / 4, labels),
+        lambda logits, labels: entropy(logits + torch.arange(20.0) / 19, labels),
         lambda logits, labels: entropy(logits / 2, labels),
         lambda logits, labels: entropy(logits, labels) + 0.01 * logits.square().sum(1),
         lambda logits, labels: entropy(logits, labels) / entropy(logits, labels).mean(),
+        lambda logits, labels: entropy(logits, labels) + (labels == 3) * logits[:, 0].square(),
     ],
-    ids=["smoothed", "adjusted", "tempered", "penalised", "by batch"],
+    ids=["smoothed", "adjusted", "tempered", "penalised", "by batch", "for one class"],
 )
 def test_a_loss_for_classes_that_no_table_can_hold_is_refused(loss):
     with pytest.raises(InputError, match="must depend only on its label and on the probability"):
-        tabulate_classes(loss, 5, "Own")
+        tabulate_classes(loss, 20, "Own")
 
 
 @pytest.mark.parametrize("name", ["number", "2 classes", "3 intervals"])

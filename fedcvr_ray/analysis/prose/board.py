@@ -1,6 +1,6 @@
 """The answers that open the report, in words for a steering board.
 
-Each has a verdict that can be read alone. A question that the study cannot answer is left out.
+Each has a verdict that can be read alone. A question that the study does not touch is left out.
 """
 
 import math
@@ -86,11 +86,8 @@ def plain_answers(findings: Findings, settings: list[Standing]) -> list[Answer]:
 
 
 def _doubts(evidence: Evidence) -> Iterator[Answer]:
-    if (
-        doubts := questions.leak(evidence)
-        + context.lost_runs(evidence)
-        + context.withheld(evidence)
-    ):
+    doubts = questions.leak(evidence) + context.lost_runs(evidence) + context.withheld(evidence)
+    if doubts:
         yield Answer("Is anything amiss?", " ".join(doubts))
 
 
@@ -247,7 +244,7 @@ def _how_many(findings: Findings) -> Iterator[Answer]:
         ]
         if first.sufficient and (rows := first.sufficient[-1].estimate("training_rows").mean):
             grounds.insert(0, f"That is about {plain(float(f'{rows:.2g}'))} training rows.")
-        yield Answer(question, verdict, " ".join([f"The study tried {tried}.", *grounds]))
+        yield Answer(question, verdict, " ".join([*grounds, f"The study tried {tried}."]))
 
 
 def _perhaps_fewer(ladder: Ladder, evidence: Evidence) -> str:
@@ -413,9 +410,8 @@ def _privacy_cost(evidence: Evidence) -> Iterator[Answer]:
         sentences.append(((weak, max(costs)), f"With {mechanism}, it costs {listed(parts)}."))
     if sentences:
         verdict, *grounds = (text for _, text in sorted(sentences))
-        yield Answer(
-            question, verdict, " ".join([*grounds, "A smaller ε protects a patient better."])
-        )
+        grounds.append("A smaller ε protects a patient better.")
+        yield Answer(question, verdict, " ".join(grounds))
     elif all(map(is_noised, evidence.cells)):
         yield Answer(question, "The study cannot tell without a run that has no noise (ε = inf).")
 

@@ -19,7 +19,6 @@ _UNITS = {
 
 
 def methods_paragraphs(evidence: Evidence) -> list[str]:
-
     def opening(cell: CellResults) -> str:
         name = cell.typical["mechanism"]
         quiet = name == "local" and not is_noised(cell)
