@@ -91,8 +91,10 @@ def check_members(
 
 
 def _is_written(function: Any) -> bool:
-    """The methods that `dataclass` makes touch every field, so they do not count as readers."""
-    return inspect.isfunction(function) and not function.__code__.co_qualname.startswith("__create")
+    """What `dataclass` makes, and Python 3.14 for annotations, names each field but reads none."""
+    if not inspect.isfunction(function) or function.__name__ == "__annotate__":
+        return False
+    return not function.__code__.co_qualname.startswith("__create")
 
 
 def _is_inherited(name: str, strategy: Any, declared: set[str]) -> bool:

@@ -181,7 +181,7 @@ class OneClient(FedAvg):
 def test_under_local_a_rule_sees_each_clients_own_noise(planned):
     plan = planned(strategy=OneClient, which=[0, 1, 4], sigma=2, clip=0.5, rounds=1)
     noise = np.array([record.weights - plan.runs[0].first_weights() for record in plan.records()])
-    assert stats.kstest(noise.ravel(), "norm", (0, 2 * 0.5)).pvalue > 0.01
+    assert stats.kstest(noise.ravel(), stats.norm(0, 2 * 0.5).cdf).pvalue > 0.01
     assert np.abs(np.corrcoef(noise) - np.eye(3)).max() < 0.08
 
 

@@ -51,7 +51,7 @@ def test_the_honest_clients_noise_alone_has_the_variance_that_is_accounted(plann
     clients = np.arange(run.layout.clients)[-honest:]
     silent = replace(run, mechanism=replace(run.mechanism, sigma=0))
     noise = summed_gradient(run, clients) - summed_gradient(silent, clients)
-    assert stats.kstest(noise, "norm", (0, 3 * 0.5)).pvalue > 0.001
+    assert stats.kstest(noise, stats.norm(0, 3 * 0.5).cdf).pvalue > 0.001
     assert noise.std() == pytest.approx(3 * 0.5, rel=0.02)
 
 
