@@ -94,7 +94,8 @@ def _is_written(function: Any) -> bool:
     """What `dataclass` makes, and Python 3.14 for annotations, names each field but reads none."""
     if not inspect.isfunction(function) or function.__name__ == "__annotate__":
         return False
-    return not function.__code__.co_qualname.startswith("__create")
+    generated = function.__code__.co_qualname.startswith("__create")
+    return not (generated or function.__module__ == "dataclasses")
 
 
 def _is_inherited(name: str, strategy: Any, declared: set[str]) -> bool:
