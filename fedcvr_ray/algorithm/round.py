@@ -19,6 +19,8 @@ if TYPE_CHECKING:  # A driver needs only the server's half, and so imports no tr
     from fedcvr_ray.algorithm.client_block import ClientBlock
 
 OpenRound = Generator[Request, Reply, RoundResult]
+BUFFER_SIZE = 1024
+"""numpy copies rows that are shorter than its buffer to broadcast them, at twice the cost."""
 
 
 def server_round(server: Server, state: ServerState) -> OpenRound:
@@ -35,8 +37,10 @@ def server_round(server: Server, state: ServerState) -> OpenRound:
     return server.conclude(state, cohorts, reply, means, weights, strategy_states, failures)
 
 
+@np.errstate()  # Leaving it restores the buffer's size.
 def client_round(block: "ClientBlock", request: Request) -> Reply:
     """What the clients of one block do with a request, a few at a time."""
+    np.setbufsize(BUFFER_SIZE)
     block = block.for_round(request)
     strategy, mechanism, sums = block.strategy, block.run.mechanism, block.new_sums(request)
     for chunk in block.chunks(request):

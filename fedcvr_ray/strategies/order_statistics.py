@@ -8,7 +8,7 @@ import numpy as np
 
 from fedcvr_ray.arrays import Doubles, Floats
 from fedcvr_ray.compiled import jit
-from fedcvr_ray.simd.flow import Variable, advance, loop
+from fedcvr_ray.simd.flow import Variable, advance, loop, when
 from fedcvr_ray.simd.memory import Array, Matrix
 from fedcvr_ray.simd.target import LANES
 from fedcvr_ray.simd.tracing import traced
@@ -39,12 +39,23 @@ def _count_below(keys: Matrix, rows: Value, guess: Value) -> Value:
 
 
 def _ranked(keys: Matrix, rows: Value, rank: Value) -> Value:
-    """In each lane, the value that would stand at `rank` if the rows were sorted."""
+    """In each lane, the key that would stand at `rank` if the rows were sorted."""
     found = Variable(constant(0, WORD, LANES))
     for place in loop(32):
         guess = found.value | (constant(_SIGN, WORD) >> place.to_word())
         found.value = where(_count_below(keys, rows, guess) <= rank.to_word(), guess, found.value)
-    return _value(found.value)
+    return found.value
+
+
+def _following(keys: Matrix, rows: Value, rank: Value, key: Value) -> Value:
+    """`_ranked` for `rank + 1`, given the `key` at `rank`, in two passes."""
+    above = Variable(constant(_ALL, WORD, LANES))
+    for row in loop(rows):
+        own = keys.row(row).vector(0, LANES)
+        larger = where(own > key, own, _ALL)
+        above.value = where(larger < above.value, larger, above.value)
+    repeated = _count_below(keys, rows, above.value) > (rank + 1).to_word()
+    return where(repeated, key, above.value)
 
 
 @traced
@@ -54,8 +65,14 @@ def _find_bounds(
     for column in loop(table.stride, step=LANES):
         for row in loop(rows):
             keys.row(row)[0] = _key(table.row(row).read_up_to_end(column, LANES))
-        lows.write_up_to_end(column, _ranked(keys, rows, dropped))
-        highs.write_up_to_end(column, _ranked(keys, rows, rows - 1 - dropped))
+        low, kept = _ranked(keys, rows, dropped), rows - 2 * dropped
+        high = Variable(low)
+        with when(kept.equals(2)):
+            high.value = _following(keys, rows, dropped, low)
+        with when(kept > 2):
+            high.value = _ranked(keys, rows, rows - 1 - dropped)
+        lows.write_up_to_end(column, _value(low))
+        highs.write_up_to_end(column, _value(high.value))
 
 
 @jit

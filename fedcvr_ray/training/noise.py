@@ -6,6 +6,7 @@ SC 2011). Its 128-bit key derives from the privacy key and the purpose, and its 
 """
 
 import math
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -15,16 +16,19 @@ from numpy.typing import NDArray
 from fedcvr_ray.arrays import Floats, Integers
 from fedcvr_ray.compiled import jit
 from fedcvr_ray.simd.elementary import log, sin_cos
-from fedcvr_ray.simd.flow import loop, when
+from fedcvr_ray.simd.flow import Variable, advance, loop, when
 from fedcvr_ray.simd.memory import Array
+from fedcvr_ray.simd.target import LANES
 from fedcvr_ray.simd.tracing import traced
-from fedcvr_ray.simd.values import Value, fma, lane_numbers, repeat, sqrt, where
+from fedcvr_ray.simd.values import Value, fma, lane_numbers, repeat, shuffle, sqrt, where
 from fedcvr_ray.streams import derive_key
 from fedcvr_ray.training.inputs import frozen
 
 Words = NDArray[np.uint32]
 BLOCKS = 16  # drawn at once; fixed, so that every CPU draws the same words
 WORDS = 4 * BLOCKS
+_SIDE_BY_SIDE = 3 if LANES == BLOCKS else 1
+"""A draw that fits in one register waits on its own steps, so several are made at once."""
 _ROTATIONS = ((10, 26), (11, 21), (13, 27), (23, 5), (6, 20), (17, 11), (25, 10), (18, 20))
 _KEY_PARITY = 0x1BD11BDA
 
@@ -64,9 +68,9 @@ def threefry(key: Array, counter: list[Value]) -> list[Value]:
     return state
 
 
-def _draw(key: Array, moment: Moment, first_word: Value) -> list[Value]:
-    blocks = lane_numbers(BLOCKS) + (first_word >> 2).to_word()
-    return threefry(key, [blocks, *(repeat(part.to_word(), BLOCKS) for part in reversed(moment))])
+def _draw(key: Array, moment: Moment, first_word: Value, count: int = BLOCKS) -> list[Value]:
+    blocks = lane_numbers(count) + (first_word >> 2).to_word()
+    return threefry(key, [blocks, *(repeat(part.to_word(), count) for part in reversed(moment))])
 
 
 def box_muller(first: Value, second: Value) -> tuple[Value, Value]:
@@ -79,12 +83,23 @@ def box_muller(first: Value, second: Value) -> tuple[Value, Value]:
     return radius * sine, radius * where((second & 0x100) > 0, cosine, -cosine)
 
 
+def _normals(key: Array, moment: Moment, start: Value, draws: int) -> Iterator[tuple[Value, Value]]:
+    """Each vector of so many draws in a row, and where it belongs."""
+    words = _draw(key, moment, start, draws * BLOCKS)
+    for number, normals in enumerate([*box_muller(*words[:2]), *box_muller(*words[2:])]):
+        for draw in range(draws):
+            own = shuffle(normals, normals, range(draw * BLOCKS, (draw + 1) * BLOCKS))
+            yield start + draw * WORDS + number * BLOCKS, own
+
+
 @traced
 def _add_normals(values: Array, deviation: Value, key: Array, moment: Moment) -> None:
-    for start in loop(values.size, step=WORDS):
-        words = _draw(key, moment, start)
-        for number, normal in enumerate([*box_muller(*words[:2]), *box_muller(*words[2:])]):
-            at = start + number * BLOCKS
+    position = Variable(0)
+    for start in advance(position, values.size, _SIDE_BY_SIDE * WORDS):
+        for at, normal in _normals(key, moment, start, _SIDE_BY_SIDE):
+            values[at] = fma(normal, deviation, values.vector(at, BLOCKS))
+    for start in loop(values.size, position.value, WORDS):
+        for at, normal in _normals(key, moment, start, 1):
             with when(at < values.size):
                 noised = fma(normal, deviation, values.read_up_to_end(at, BLOCKS))
                 values.write_up_to_end(at, noised)

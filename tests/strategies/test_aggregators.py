@@ -47,6 +47,12 @@ def test_trimming_equals_sorting_with_ties_and_any_floats(updates, tolerated):
     assert (errors <= 1e-12 * abs(kept[:, finite]).max(axis=0)).all()
 
 
+@given(arrays(np.float32, (6, 20), elements=st.sampled_from([-np.inf, -1, 0, 1, 2, np.nan])))
+def test_the_median_of_an_even_number_equals_sorting_with_ties(updates):
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(median(updates), np.sort(updates, axis=0)[2:4].mean(axis=0))
+
+
 @pytest.mark.parametrize(("offset", "scale"), [(100, 0.01), (0, 1e-25), (0, 1e25)])
 def test_krum_is_right_where_float32_cannot_tell(offset, scale):
     updates = np.random.default_rng(0).normal(offset, scale, (60, 500)).astype(np.float32)

@@ -100,6 +100,11 @@ def test_noise_is_independent_across_rounds_clients_steps_keys_and_places():
         assert np.abs(np.corrcoef(values) - np.eye(len(draws))).max() < 4.5 / count**0.5
 
 
+@pytest.mark.parametrize("draws", range(1, 9))
+def test_a_draw_is_the_same_alone_or_beside_others(draws):
+    assert_array_equal(normals(draws * WORDS - 1), normals(12 * WORDS)[: draws * WORDS - 1])
+
+
 @pytest.mark.parametrize("size", [1, 14, 63, 64, 65, 3009])
 def test_each_entry_of_each_client_gets_its_own_noise(size):
     clients, padded = np.arange(2000), np.ones((2000, size + 1), np.float32)
