@@ -180,7 +180,7 @@ SHAPES = {
     },
     "tuned": {
         "arms": {"tuned": {"strategy": [*STRATEGIES, "fedcvr"], "searched": "server_lr"}}
-        | {"smote": {"strategy": "fedprox", "searched": "server_lr", "search_edge": "server_lr"}}
+        | {"smote": {"strategy": "fedprox", "searched": "mu", "search_edge": "mu", "mu": 0.3}}
         | REFERENCES,
         "rounds": 20,
     },

@@ -72,8 +72,8 @@ def test_the_survivors_of_divergence_do_not_win(made_up):
 
 def test_tuning_and_the_edge_of_the_grid_are_reported(shaped):
     assert "not tuned for FedAvg and FedCVR, so" in answer(shaped("default"))
-    assert "chose server_lr for every run" in answer(shaped("tuned"))
-    assert "edge of the grid, so a wider grid might do better (smote)" in answer(shaped("tuned"))
+    assert "chose server_lr and mu for every run" in answer(shaped("tuned"))
+    assert "grid, at mu = 0.3, so a wider grid might do better (smote)" in answer(shaped("tuned"))
 
 
 @pytest.mark.parametrize("chosen", [{"mechanism": "secure", "sigma": 1}, {"server_lr": 0.3}])

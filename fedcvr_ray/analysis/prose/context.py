@@ -178,9 +178,17 @@ def tuning(evidence: Evidence) -> list[str]:
         ]
         sentences.append(
             f"In {len(edge):,} of them the best {names(edge, 'search_edge')} lay on the edge of "
-            f"the grid, so a wider grid might do better ({listed(affected, 4)})."
+            f"the grid{_edges(edge)}, so a wider grid might do better ({listed(affected, 4)})."
         )
     return sentences
+
+
+def _edges(runs: list[Row]) -> str:
+    """The winning values, which tell which way to widen."""
+    won = {(name, run.get(name)) for run in runs for name in run["search_edge"].split(",")}
+    known = sorted((name, value) for name, value in won if value is not None)
+    values = [f"{name} = {plain(value)}" for name, value in known]
+    return f", at {listed(values, 4, 'or')}" if values else ""
 
 
 def _fixed_rates(evidence: Evidence) -> list[str]:
