@@ -45,7 +45,7 @@ def prepare(page):
         Path("guided.py").write_text(blocks(page, "python")[1])
         Path("paper.toml").write_text(blocks(page, "toml")[0])
     if page.name == "export.md":
-        fedcvr_ray.sweep({"rounds": 2}, "results/mine", wandb="disabled", report=False)
+        fedcvr_ray.sweep({"rounds": 2}, "results/mine", wandb="disabled", report=False, actors=1)
         shutil.copy(ROOT / "fedcvr_ray" / "datasets" / "bundled" / "cleveland.csv", "new-rows.csv")
 
 
@@ -58,6 +58,9 @@ def run_command(line):
     assert words[0] == "fedcvr", f"mark `{line}` with one of {CANNOT_RUN}"
     if words[1] == "tune" and "--rounds" not in words:
         words += ["--rounds", "2"]
+    if words[1] == "tune" and "fedcvr tune" in line:
+        # Actors are slow to start and change no result. The README's main job keeps its own.
+        words += ["--actors", "1"]
     if words[1] == "export":
         words[3] = pd.read_parquet(f"{words[2]}/runs.parquet")["run_id"][0][:4]
     assert main(words[1:]) == 0, line

@@ -63,7 +63,8 @@ def folder(tmp_path_factory, fedcvr):
     schema = re.sub(r'(\[features.cp\][^[]*?kind = )"code"', r'\1"category"', schema)
     (place / "drafted.toml").write_text(schema)
     (place / "study.toml").write_text(STUDY)
-    fedcvr("tune", "study.toml", "--out", "out", "--wandb", "disabled", "--cpus", 1, cwd=place)
+    options = "--wandb", "disabled", "--cpus", 1, "--actors", 1
+    fedcvr("tune", "study.toml", "--out", "out", *options, cwd=place)
     return place / "out"
 
 

@@ -11,7 +11,7 @@ from fedcvr_ray.cli.main import main
 from fedcvr_ray.export.exporting import export_run
 from fedcvr_ray.results.store import Store
 
-OPTIONS = ("--wandb", "disabled", "--cpus", 1, "--no-report")
+OPTIONS = ("--wandb", "disabled", "--cpus", 1, "--actors", 1, "--no-report")
 
 
 @pytest.fixture(scope="module")

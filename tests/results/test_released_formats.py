@@ -144,7 +144,7 @@ def test_damage_to_an_old_folder_is_noticed(own, capsys):
 
 def test_tune_keeps_the_old_results_and_makes_the_runs_again(own, fedcvr):
     before = fedcvr_ray.load(own).runs
-    options = ("--wandb", "disabled", "--cpus", 1, "--no-report")
+    options = ("--wandb", "disabled", "--cpus", 1, "--actors", 1, "--no-report")
     done = fedcvr("tune", "--out", own, "--model", "logistic", "--strategy", "fedavg", *options)
     assert "made again" in done.stderr and str(own / "earlier-1") in done.stderr
     assert " made, 0 reused, 0 stored but left out" in done.stdout
@@ -197,7 +197,7 @@ def test_format_2_loads_reports_tunes_exports_and_predicts(tmp_path, fedcvr, cap
     assert main(["report", str(folder)]) == 0
     assert "damaged" not in capsys.readouterr().err
     (tmp_path / "other.toml").write_text('rounds = 1\nmodel = "logistic"')
-    options = ("--wandb", "disabled", "--cpus", 1, "--no-report")
+    options = ("--wandb", "disabled", "--cpus", 1, "--actors", 1, "--no-report")
     fedcvr("tune", tmp_path / "other.toml", "--out", folder, *options)
     for arm, expected in pd.read_csv(fixture / "risks.csv").items():
         module = f"{OWN}/net.py:Net" if arm == "module" else None

@@ -53,6 +53,8 @@ def study(tmp_path_factory, fedcvr):
         "hearts",
         "--cpus",
         1,
+        "--actors",
+        1,
         "--no-report",
         "--wandb",
         "offline",
