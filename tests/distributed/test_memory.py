@@ -11,7 +11,7 @@ import pytest
 from fedcvr_ray.datasets.loading import load_dataset
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads memory through /proc")
-RUNS = 1000
+RUNS = 1750
 DRIVER = (
     "ray::(Driver|_Inner)"  # While it works, it has the name of the class that Tune wraps it in.
 )
@@ -46,13 +46,13 @@ def holds_any(process, rows):
 
 @pytest.fixture(scope="module")
 def watched(new_desk):
-    """Each actor's peak memory after two batches, and after four."""
+    """Each actor's peak memory after five batches, when its heap has settled, and after seven."""
     desk = new_desk()
     # The runs beyond those keep the actors alive.
     seeds = ["--seed", *range(RUNS + 500), "--rounds", 2, "--local-epochs", 1]
     command = desk.tune(*seeds, "--cpus", 1, "--actors", 2, *desk.QUICK)
     sizes = []
-    for count in (400, RUNS):
+    for count in (1250, RUNS):
         desk.wait(lambda count=count: len(desk.stored()) >= count, command)
         actors = [*desk.processes(DRIVER), *desk.processes("ray::WorkerActor")]
         sizes.append({actor: peak_memory(actor) for actor in actors})
